@@ -107,6 +107,9 @@ void add_tensor_cases(Suite& suite) {
   add_copy(suite, "empty", {{3, 0}});
   add_copy(suite, "unaligned", {{1027}, DType::f16, DType::f16, {.offset = 1}, {.offset = 2}});
   add_copy(suite, "padded_rows", {{33, 64}, DType::f16, DType::f16, {.padding = 8}});
+  add_copy(suite, "odd_lines", {{2, 5, 1027}, DType::f16, DType::f16, {.padding = 2}});
+  add_copy(suite, "odd_lines", {{9, 513}, DType::bf16, DType::f32, {}, {.padding = 3}});
+  add_copy(suite, "half_vector_lines", {{9, 1028}, DType::bf16, DType::bf16, {.padding = 4}});
   add_copy(suite, "large", {{1100, 1024}, DType::f32, DType::bf16});
   add_copy(suite, "large/transposed", {{1100, 1024}, DType::bf16, DType::bf16, kTransposed});
   suite.add("tensor/copy/broadcast", [](Context& context) {

@@ -43,6 +43,7 @@ class Calls {
   void copies() {
     fill(tensor({3, 5}, i64), 1, stream_);
     copy(tensor({64, 64}), tensor({64, 64}, f32), stream_);
+    copy(tensor({3, 301}).slice(1, 0, 300), tensor({3, 300}), stream_);
     copy(tensor({64, 64}, f32).transpose(), tensor({64, 64}, f16), stream_);
   }
 

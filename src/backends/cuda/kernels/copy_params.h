@@ -8,7 +8,7 @@ constexpr int kCopyThreads = 256;
 constexpr int kCopyMaxRank = 8;
 constexpr int kTransposeTile = 64;
 
-/// For copy, fill and transpose. An item is one vector, or one tile of a transposition.
+/// For the copies, fill and transpose. An item is one vector, one segment of a line, or one tile.
 struct CopyParams {
   const void* source;
   void* target;
@@ -18,7 +18,7 @@ struct CopyParams {
   int64_t target_strides[kCopyMaxRank];
   uint64_t pattern;  ///< fill: the element, repeated.
   /// transpose: the last two axes in elements. The source is contiguous along the rows, and the
-  /// target along the columns.
+  /// target along the columns. copy_lines has only `columns`.
   int64_t rows;
   int64_t columns;
   int64_t source_column_stride;

@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "backends/cuda/kernels/copy_params.h"
@@ -15,6 +16,8 @@ static_assert(kCopyMaxRank == kMaxRank);
 
 /// Below this many elements on either axis, a transposition's tiles would be mostly empty.
 constexpr std::int64_t kLeastTransposed = 16;
+/// Shorter lines would leave most of a warp's segment empty.
+constexpr std::int64_t kLeastLine = 256;
 
 void bind_copy(CopyParams& params, const Arguments& arguments, const Launcher& /*launcher*/) {
   params.source = arguments[CopySpec::kSource].address();
@@ -84,15 +87,40 @@ KernelPtr vector_kernel(CudaDevice& device, const std::string& name, Constants c
   return kernel;
 }
 
+bool has_long_narrow_lines(const Dims& shape, const StridedLayout& source,
+                           const StridedLayout& target, int vector) {
+  const int last = shape.size() - 1;
+  return last > 0 && shape[last] >= kLeastLine && source.strides[last] == 1 &&
+         target.strides[last] == 1 &&
+         vector * std::max(size_of(source.dtype), size_of(target.dtype)) < 16;
+}
+
+KernelPtr lines_kernel(CudaDevice& device, Constants constants, CopyParams params, int rank,
+                       int vector) {
+  constexpr int kLanes = 32;
+  const int items = vector > 1 ? 8 : 16;
+  params.columns = params.shape[rank - 1];
+  group_axis(params, rank - 1, kLanes * items * vector);
+  count_items(params, rank);
+  constants.set("kRank", rank).set("kVector", vector).set("kItems", items);
+  auto kernel =
+      std::make_shared<LaunchList<CopyParams>>(fmt::format("vector={}", vector), bind_copy);
+  kernel->add(device.compile("copy_lines.cu", "copy_lines", constants),
+              {.grid = {ceil_div(params.items, kCopyThreads / kLanes)}, .block = {kCopyThreads}},
+              params);
+  return kernel;
+}
+
 /// The axis, other than the last, along which the source is contiguous, if tiles would pay.
-std::optional<int> transposed_axis(const CopySpec& spec) {
-  const int last = spec.shape.size() - 1;
-  if (spec.target.strides[last] != 1 || std::abs(spec.source.strides[last]) <= 1 ||
-      spec.shape[last] < kLeastTransposed) {
+std::optional<int> transposed_axis(const Dims& shape, const StridedLayout& source,
+                                   const StridedLayout& target) {
+  const int last = shape.size() - 1;
+  if (target.strides[last] != 1 || std::abs(source.strides[last]) <= 1 ||
+      shape[last] < kLeastTransposed) {
     return std::nullopt;
   }
   for (int axis = 0; axis < last; ++axis) {
-    if (spec.source.strides[axis] == 1 && spec.shape[axis] >= kLeastTransposed) {
+    if (source.strides[axis] == 1 && shape[axis] >= kLeastTransposed) {
       return axis;
     }
   }
@@ -122,17 +150,25 @@ KernelPtr transpose_kernel(CudaDevice& device, Constants constants, CopyParams p
 
 }  // namespace
 
-KernelPtr prepare_copy(CudaDevice& device, const CopySpec& spec) {
-  const bool converts = spec.source.dtype != spec.target.dtype;
+KernelPtr prepare_strided_copy(CudaDevice& device, const Dims& shape, const StridedLayout& source,
+                               const StridedLayout& target) {
+  const bool converts = source.dtype != target.dtype;
   Constants constants;
-  constants.set("Source", converts ? spec.source.dtype : bits_type(spec.source.dtype))
-      .set("Target", converts ? spec.target.dtype : bits_type(spec.target.dtype));
-  const CopyParams params = element_params(spec.shape, spec.source.strides, spec.target.strides);
-  if (const std::optional<int> axis = transposed_axis(spec)) {
-    return transpose_kernel(device, constants, params, spec.shape.size(), *axis);
+  constants.set("Source", converts ? source.dtype : bits_type(source.dtype))
+      .set("Target", converts ? target.dtype : bits_type(target.dtype));
+  const CopyParams params = element_params(shape, source.strides, target.strides);
+  if (const std::optional<int> axis = transposed_axis(shape, source, target)) {
+    return transpose_kernel(device, constants, params, shape.size(), *axis);
   }
-  return vector_kernel(device, "copy", constants, params, spec.shape.size(),
-                       vector_elements(spec.shape, spec.source, spec.target), bind_copy);
+  const int vector = vector_elements(shape, source, target);
+  if (has_long_narrow_lines(shape, source, target, vector)) {
+    return lines_kernel(device, constants, params, shape.size(), vector);
+  }
+  return vector_kernel(device, "copy", constants, params, shape.size(), vector, bind_copy);
+}
+
+KernelPtr prepare_copy(CudaDevice& device, const CopySpec& spec) {
+  return prepare_strided_copy(device, spec.shape, spec.source, spec.target);
 }
 
 KernelPtr prepare_fill(CudaDevice& device, const FillSpec& spec) {

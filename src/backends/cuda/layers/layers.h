@@ -6,6 +6,9 @@
 namespace treadle::backend::cuda {
 
 KernelPtr prepare_copy(CudaDevice& device, const CopySpec& spec);
+/// A copy that is part of another operation. Its arguments are as for a CopySpec.
+KernelPtr prepare_strided_copy(CudaDevice& device, const Dims& shape, const StridedLayout& source,
+                               const StridedLayout& target);
 KernelPtr prepare_fill(CudaDevice& device, const FillSpec& spec);
 KernelPtr prepare_norm(CudaDevice& device, const NormSpec& spec);
 KernelPtr prepare_gather(CudaDevice& device, const GatherSpec& spec);
