@@ -262,13 +262,24 @@ void add_cuda_configs(Suite& suite) {
   for (const char* tile :
        {"128,tile_n=256,cluster=2", "256,tile_n=128,cluster=1",
         "128,tile_n=192,take_turns=0,cluster=2", "128,tile_n=128,take_turns=1,cluster=2",
-        "64,tile_n=256,cluster=1", "64,tile_n=64,cluster=2"}) {
+        "192,tile_n=128,cluster=1", "64,tile_n=256,cluster=1", "64,tile_n=64,cluster=2"}) {
     const std::string force = fmt::format("route=tiled,family=hopper,tile_m={}", tile);
     const std::string group = fmt::format("hopper/tile_m={}", tile);
     add_shapes(suite, group + "/epilogue", epilogue, {kManyTiles, {300, 520, 840}}, force);
     add_shapes(suite, group + "/tn", columns_first, {{328, 520, 840}}, force);
   }
-  for (const char* tile : {"tile_n=256,cluster=2", "tile_n=128,take_turns=1,cluster=1"}) {
+  // The output leaves these tiles in chunks that overlap.
+  for (const char* tile : {"128,tile_n=208,cluster=2", "128,tile_n=80,take_turns=1,cluster=1",
+                           "64,tile_n=144,cluster=2"}) {
+    const std::string force = fmt::format("family=hopper,tile_m={}", tile);
+    const std::string group = fmt::format("hopper/tile_m={}", tile);
+    add_shapes(suite, group + "/epilogue", epilogue, {kManyTiles, {300, 520, 840}, {300, 515, 72}},
+               force + ",route=tiled");
+    add_shapes(suite, group + "/split", epilogue, {{130, 330, 840}},
+               force + ",route=split_k,splits=3");
+  }
+  for (const char* tile : {"tile_n=256,cluster=2", "tile_n=128,take_turns=1,cluster=1",
+                           "tile_n=160,take_turns=0,cluster=2"}) {
     add_shapes(suite, fmt::format("hopper/{}/gated", tile), gated, {{2100, 3080, 72}},
                fmt::format("route=tiled,family=hopper,tile_m=128,{}", tile));
   }
@@ -303,6 +314,24 @@ void add_cuda_configs(Suite& suite) {
   const std::string general = "route=tiled,family=general,tile_m=128,tile_n=128";
   add_shapes(suite, "general/large", linear, {{300, 264, 521}}, general);
   add_shapes(suite, "general/large/tn", columns_first, {{300, 264, 521}}, general);
+}
+
+/// CUDA copies an operand that it would read slowly, but only for a product too large to check.
+void add_cuda_realignments(Suite& suite) {
+  const std::string force = "realign=1";
+  MatmulProblem epilogue = full_epilogue(Activation::gelu, Bias::column);
+  epilogue.constant_weights = true;
+  add_shapes(suite, "realigned/epilogue", epilogue,
+             {{131, 133, 135}, {5, 264, 1028}, {24, 40, 2057}}, force);
+  add_shapes(suite, "realigned/gated", {.form = Form::gated, .activation = Activation::silu},
+             {{131, 136, 135}}, force);
+  add_shapes(suite, "realigned/tn", {.a_layout = kTransposed},
+             {{131, 133, 135}, {8, 264, 520}, {15, 264, 520}, {264, 3, 520}}, force);
+  add_shapes(suite, "realigned/strided",
+             {.a_layout = {.steps = {-1, 2}}, .b_layout = {.steps = {0, -1}}}, {kTiles}, force);
+  add(suite, "realigned/batch", {.a = {2, 1, 70, 67}, .b = {3, 67, 75}, .call = Call::graph},
+      force);
+  add_shapes(suite, "realigned/large", {.form = Form::linear}, {{520, 520, 1001}});
 }
 
 Layout random_layout(Random& random, bool is_output) {
@@ -432,6 +461,7 @@ void add_matmul_cases(Suite& suite) {
   add_routes(suite);
   if (suite.device_kind == DeviceKind::cuda) {
     add_cuda_configs(suite);
+    add_cuda_realignments(suite);
   }
   // On a GPU each random case is one more kernel to compile.
   for (int seed = 0; seed < (suite.device_kind == DeviceKind::cpu ? 200 : 30); ++seed) {

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "backends/cuda/matmul/config.h"
+#include "backends/cuda/matmul/realignment.h"
 #include "gpus.h"
 #include "treadle/error.h"
 
@@ -113,6 +114,44 @@ TEST(CudaMatmulConfig, ASlowEpilogueOnShallowTilesIsTakenInTurns) {
   product.activation = Activation::gelu;
   EXPECT_TRUE(choose(product).take_turns);
   EXPECT_FALSE(choose(linear(4096, 8192, 8192)).take_turns);
+}
+
+TEST(CudaMatmulConfig, NeighbouringBlocksShareTheLargerOperand) {
+  EXPECT_TRUE(choose(linear(4096, 768, 3072), kH100, "cluster=1").across);
+  EXPECT_FALSE(choose(linear(768, 4096, 3072), kH100, "cluster=1").across);
+  EXPECT_TRUE(choose(linear(768, 4096, 3072), kH100, "cluster=2").across);
+}
+
+TEST(CudaMatmulConfig, NoBlockOfAClusterIsWithoutRows) {
+  for (const std::int64_t m : {65, 128, 192, 256}) {
+    const MatmulConfig config = choose(linear(m, 128, 65'536));
+    EXPECT_LT((config.cluster - 1) * config.tile_m, m);
+  }
+}
+
+Realignment realign(const Product& product, std::string_view force = "") {
+  return choose_realignment(product, kH100, ForcedConfig::intern(force));
+}
+
+TEST(CudaMatmulConfig, UnalignedOperandsAreCopiedForTheFastKernel) {
+  Product product = linear(2048, 1024, 1001);
+  product.constant_weights = true;
+  const Realignment result = realign(product);
+  ASSERT_EQ(result.copies.size(), 2U);
+  EXPECT_EQ(result.copies[1].byte_offset, 2048 * 1024 * 2);
+  EXPECT_EQ(result.workspace_bytes, (2048 + 1024) * 1024 * 2);
+  EXPECT_EQ(choose(result.product).kernel, MatmulKernel::hopper);
+  // The product must wait for the copy before it loads them.
+  EXPECT_FALSE(result.product.constant_weights);
+}
+
+TEST(CudaMatmulConfig, NothingIsCopiedWhereThatCannotPay) {
+  for (const Product& product :
+       {linear(2048, 1024, 1000), linear(33, 33, 33), linear(1, 8192, 4097), linear(8, 50'257, 769),
+        linear(100'000, 4096, 4097), linear(512, 512, 513, DType::f32)}) {
+    EXPECT_THAT(realign(product).copies, testing::IsEmpty()) << product.m();
+  }
+  EXPECT_THAT(realign(linear(2048, 1024, 1001), "realign=0").copies, testing::IsEmpty());
 }
 
 TEST(CudaMatmulConfig, OneWaveOfWideBlocksFitsAndDoesNotShareMultiprocessors) {

@@ -68,14 +68,19 @@ struct Work {
   }
 
   /// Bands keep the tiles that run at one time close together, so that they share operands in L2.
+  /// With `across`, rows and columns change places.
   __device__ __forceinline__ void locate(const MatmulParams& params, Index& row_tile,
-                                         Index& column_tile) const {
-    const auto band_rows = static_cast<Index>(params.band_tiles);
-    const Index band_size = band_rows * static_cast<Index>(params.column_tiles);
-    const Index first_row = tile / band_size * band_rows;
-    const Index rows = min(band_rows, static_cast<Index>(params.row_tiles) - first_row);
-    row_tile = first_row + tile % band_size % rows;
-    column_tile = tile % band_size / rows;
+                                         Index& column_tile, bool across = false) const {
+    const auto width = static_cast<Index>(across ? params.column_tiles : params.row_tiles);
+    const auto length = static_cast<Index>(across ? params.row_tiles : params.column_tiles);
+    const auto full_band = static_cast<Index>(params.band_tiles);
+    const Index band_size = full_band * length;
+    const Index first = tile / band_size * full_band;
+    const Index band = min(full_band, width - first);
+    const Index fast = first + tile % band_size % band;
+    const Index slow = tile % band_size / band;
+    row_tile = across ? slow : fast;
+    column_tile = across ? fast : slow;
   }
 };
 

@@ -14,7 +14,8 @@
 //
 // With kStaged, the output is 16-bit, contiguous and aligned, and each warp sends it off by TMA in
 // chunks of 16 x 64 through buffers of its own; old values for beta come the same way, counted on
-// its barrier `old_values`. Otherwise threads store their own elements.
+// its barrier `old_values`. The last chunk of a row ends with the tile, and so may repeat columns
+// of the one before it. Without kStaged, threads store their own elements.
 #include "matmul_tma.cuh"
 #include "mma.cuh"
 
@@ -38,11 +39,13 @@ constexpr int kABytes = kTileM * kRowBytes;
 constexpr int kStageBytes = kABytes + kTileN * kRowBytes;
 constexpr int kChunkColumns = 64;
 constexpr int kChunkBytes = 16 * kRowBytes;
-constexpr int kChunksAcross = kOutColumns / kChunkColumns;
+constexpr int kChunksAcross = (kOutColumns + kChunkColumns - 1) / kChunkColumns;
 constexpr int kChunks = Config::kStaged ? kSlabs * kChunksAcross : 0;
 constexpr int kStoreBuffers = Config::kStoreBuffers;
 constexpr bool kLoadsOld = Config::kStaged && Config::kHasBeta;
-constexpr int kBiasBytes = Config::kStaged && Config::kHasBias ? kTileN * 4 : 0;
+constexpr int kBiasBytes =
+    Config::kStaged && Config::kHasBias ? kChunksAcross * kChunkColumns * 4 : 0;
+static_assert(kOutColumns >= kChunkColumns && kOutColumns % 16 == 0);
 
 static_assert(kStages * (kStageBytes + 16) +
                   kMathWarps * (kStoreBuffers * kChunkBytes + kBiasBytes + 8) <=
@@ -77,7 +80,7 @@ struct Tile {
     const Work<unsigned> work(params, item);
     unsigned row_tile;
     unsigned column_tile;
-    work.locate(params, row_tile, column_tile);
+    work.locate(params, row_tile, column_tile, params.across != 0);
     row = (row_tile * kCluster + blockIdx.x % kCluster) * kTileM;
     column = column_tile * kOutColumns;
     batch = work.batch;
@@ -102,14 +105,20 @@ __device__ __forceinline__ void load_operands(const HopperMatmulParams& maps,
     const Tile tile(params, item);
     const int steps = steps_of(params, item);
     const int first_depth = tile.split * params.split_depth;
-    const MappedMatrix<Config::kAAlongK> a(maps.a, params, params.a, tile.batch);
-    const MappedMatrix<Config::kBAlongK> weights[2] = {{maps.b, params, params.b, tile.batch},
-                                                       {maps.up, params, params.up, tile.batch}};
+    const MappedOperand<Config::kAAlongK, kABoxRows> a(maps.a, params, params.a, params.m,
+                                                       tile.batch);
+    const MappedOperand<Config::kBAlongK, kBBoxRows> weights[2] = {
+        {maps.b, params, params.b, params.n, tile.batch},
+        {maps.up, params, params.up, params.n, tile.batch}};
+    const int step_bytes =
+        a.bytes(tile.row, kTileM) + kWeightMatrices * weights[0].bytes(tile.column, kOutColumns);
     const auto each_own_weight_box = [&](auto visit) {
 #pragma unroll
       for (int row = 0; row < kTileN; row += kBBoxRows) {
-        if (row / kBBoxRows % kCluster == rank) {
-          visit(weights[row / kOutColumns], row * kRowBytes, tile.column + row % kOutColumns);
+        const auto& matrix = weights[row / kOutColumns];
+        const int first = tile.column + row % kOutColumns;
+        if (row / kBBoxRows % kCluster == rank && matrix.has_box(first)) {
+          visit(matrix.box(first), row * kRowBytes, first);
         }
       }
     };
@@ -126,7 +135,7 @@ __device__ __forceinline__ void load_operands(const HopperMatmulParams& maps,
       const int depth = first_depth + step * kPanelDepth;
       const unsigned full = layout.full(position.stage);
       barrier_wait(layout.empty(position.stage), position.parity ^ 1);
-      barrier_arrive_expect(full, kStageBytes);
+      barrier_arrive_expect(full, step_bytes);
       each_own_weight_box([&](const auto& matrix, int offset, int row) {
         const unsigned target = layout.b(position.stage) + offset;
         if constexpr (kCluster > 1) {
@@ -137,8 +146,10 @@ __device__ __forceinline__ void load_operands(const HopperMatmulParams& maps,
       });
 #pragma unroll
       for (int row = 0; row < kTileM; row += kABoxRows) {
-        a.load(layout.a(position.stage) + row * kRowBytes, full, CacheHint::normal, tile.row + row,
-               depth);
+        if (const int first = tile.row + row; a.has_box(first)) {
+          a.box(first).load(layout.a(position.stage) + row * kRowBytes, full, CacheHint::normal,
+                            first, depth);
+        }
       }
     }
   }
@@ -306,7 +317,7 @@ class StagedOutput {
 
   __device__ __forceinline__ void round(int chunk, const Sums& sums) {
     const int slab = chunk / kChunksAcross;
-    const int column = chunk % kChunksAcross * kChunkColumns;
+    const int column = column_in_tile(chunk);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int sum = column / 2 + 2 * i;
@@ -345,15 +356,19 @@ class StagedOutput {
   }
 
  private:
-  static constexpr int kBiasValues = Config::kRowBias ? 2 * kSlabs : kTileN / kWarpSize;
+  static constexpr int kBiasValues =
+      Config::kRowBias ? 2 * kSlabs : kChunksAcross * kChunkColumns / kWarpSize;
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
   static __device__ __forceinline__ int last(int64_t size) { return static_cast<int>(size) - 1; }
   __device__ __forceinline__ int chunk_row(int chunk, const Tile& tile) const {
     return tile.row + warp_row_ + chunk / kChunksAcross * kPanelRows;
   }
+  static __device__ __forceinline__ int column_in_tile(int chunk) {
+    return min(chunk % kChunksAcross * kChunkColumns, kOutColumns - kChunkColumns);
+  }
   static __device__ __forceinline__ int chunk_column(int chunk, const Tile& tile) {
-    return tile.column + chunk % kChunksAcross * kChunkColumns;
+    return tile.column + column_in_tile(chunk);
   }
   __device__ __forceinline__ MappedMatrix<true> mapped(const Tile& tile) const {
     return {maps_.out, maps_.product, maps_.product.out, tile.batch};
@@ -396,13 +411,14 @@ __device__ __forceinline__ void store_directly(const MatmulParams& params, const
     const int first_column = part / 2 % kChunksAcross * kChunkColumns;
     const int row = tile.row + warp_row + slab * kPanelRows + half * 8 + lane / 4;
     const int column = tile.column + first_column + lane % 4 * 2;
+    const int runs = min(kOutColumns - first_column, kChunkColumns) / 8;
     Epilogue<2>::Addends addends[8];
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
+    for (int j = 0; j < runs; ++j) {
       addends[j] = epilogue.load(row, column + 8 * j);
     }
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
+    for (int j = 0; j < runs; ++j) {
       float pair[kWeightMatrices][2];
 #pragma unroll
       for (int i = 0; i < kWeightMatrices * 2; ++i) {
@@ -521,8 +537,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const int warp = warp_uniform(threadIdx.x / kWarpSize);
   allow_next_kernel();
   if (threadIdx.x == 0) {
-    prefetch_tensor_map(&maps.b);
-    prefetch_tensor_map(&maps.a);
+    prefetch_tensor_map(&maps.b.whole);
+    prefetch_tensor_map(&maps.a.whole);
+    if (Config::kAAlongK && maps.product.m % kABoxRows != 0) {
+      prefetch_tensor_map(&maps.a.last);
+    }
     for (int stage = 0; stage < kStages; ++stage) {
       barrier_init(layout.full(stage), 1);
       barrier_init(layout.empty(stage), kCluster * (kTakeTurns ? kMathWarps / 2 : kMathWarps));

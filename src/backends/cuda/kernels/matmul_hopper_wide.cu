@@ -115,21 +115,27 @@ struct Share {
 __device__ __forceinline__ void load_operands(const HopperMatmulParams& maps, const Layout& layout,
                                               const Share& share) {
   const MatmulParams& params = maps.product;
-  const MappedMatrix<Config::kAAlongK> a(maps.a, params, params.a, share.batch);
-  const MappedMatrix<Config::kBAlongK> weights[2] = {{maps.b, params, params.b, share.batch},
-                                                     {maps.up, params, params.up, share.batch}};
+  const MappedOperand<Config::kAAlongK, kTokens> a(maps.a, params, params.a, params.m, share.batch);
+  const MappedOperand<Config::kBAlongK, kPanelRows> weights[2] = {
+      {maps.b, params, params.b, params.n, share.batch},
+      {maps.up, params, params.up, params.n, share.batch}};
+  const int slab_bytes =
+      a.bytes(0, kTokens) + kWeightMatrices * weights[0].bytes(share.first_column, kOutColumns);
   const auto each_weight_box = [&](int step, auto visit) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
+      const auto& matrix = weights[panel / kOutPanels];
+      const int row = share.first_column + panel % kOutPanels * kPanelRows;
+      if (matrix.has_box(row)) {
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        visit(weights[panel / kOutPanels], slab, panel,
-              share.first_column + panel % kOutPanels * kPanelRows, share.depth(step, slab));
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          visit(matrix.box(row), slab, panel, row, share.depth(step, slab));
+        }
       }
     }
   };
   const auto load_weights = [&](int step, int stage) {
-    barrier_arrive_expect(layout.full(stage), kStageBytes + kScaleBytes);
+    barrier_arrive_expect(layout.full(stage), kSlabs * slab_bytes + kScaleBytes);
     each_weight_box(step, [&](const auto& matrix, int slab, int panel, int row, int depth) {
       matrix.load(layout.weights(stage, slab, panel), layout.full(stage), kWeightHint, row, depth);
     });
@@ -141,8 +147,8 @@ __device__ __forceinline__ void load_operands(const HopperMatmulParams& maps, co
   const auto load_tokens = [&](int step, int stage) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      a.load(layout.tokens(stage, slab), layout.full(stage), CacheHint::normal, 0,
-             share.depth(step, slab));
+      a.box(0).load(layout.tokens(stage, slab), layout.full(stage), CacheHint::normal, 0,
+                    share.depth(step, slab));
     }
   };
 
@@ -403,8 +409,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const Share share(params);
   const int group = warp_uniform(threadIdx.x / kWarpgroupThreads);
   if (threadIdx.x == kLoaderThread) {
-    prefetch_tensor_map(&maps.b);
-    prefetch_tensor_map(&maps.a);
+    prefetch_tensor_map(&maps.b.whole);
+    prefetch_tensor_map(Config::kAAlongK && params.m < kTokens ? &maps.a.last : &maps.a.whole);
     init_barriers(layout, share.rank);
   }
   __syncthreads();

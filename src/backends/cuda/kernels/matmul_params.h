@@ -28,7 +28,10 @@ struct MatmulParams {
   int64_t column_tiles;
   int64_t split_depth;  ///< Split s covers k from s * split_depth. A multiple of the tile's depth.
   int32_t splits;
-  int32_t band_tiles;  ///< Tiles run down a band of this many rows of tiles, then across it.
+  /// Tiles run down a band of this many rows of tiles, and then along it. With `across`, rows and
+  /// columns change places.
+  int32_t band_tiles;
+  int32_t across;
   /// How much to bring into L2 while the previous kernel runs: blocks for a GEMV, else steps of k.
   int32_t prefetch;
 
@@ -46,12 +49,19 @@ struct MatmulParams {
   int64_t batch_shape[kMaxBatchAxes];  ///< The fastest axis first; 1 beyond batch_axes.
 };
 
+/// TMA takes several times as long to fill a row with zeros as to load it. So an operand whose last
+/// box would have rows beyond its end has a second map, whose box holds just the rows that exist.
+struct OperandMaps {
+  TensorMap whole;
+  TensorMap last;
+};
+
 /// The maps have four axes: the contiguous one, the matrix's other one, and two batch axes, each of
 /// size 1 where the operand is broadcast.
 struct HopperMatmulParams {
-  TensorMap a;
-  TensorMap b;
-  TensorMap up;
+  OperandMaps a;
+  OperandMaps b;
+  OperandMaps up;
   TensorMap out;
   TensorMap norm_weight;
   MatmulParams product;

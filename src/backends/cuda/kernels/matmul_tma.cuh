@@ -48,6 +48,13 @@ class MappedMatrix {
     tma_store(map_, source, x(row, column), y(row, column), inner_, outer_);
   }
 
+  /// The same entry, through another map of the matrix.
+  __device__ __forceinline__ MappedMatrix through(const TensorMap& map) const {
+    MappedMatrix other = *this;
+    other.map_ = &map;
+    return other;
+  }
+
  private:
   static __device__ __forceinline__ int x(int row, int column) {
     return kColumnsContiguous ? column : row;
@@ -59,6 +66,33 @@ class MappedMatrix {
   const TensorMap* map_;
   int inner_ = 0;
   int outer_ = 0;
+};
+
+/// One batch entry of an operand [row, k], loaded in boxes of kBoxRows that start at multiples of
+/// it. Rows beyond its end are not loaded. What shared memory holds in their place reaches only
+/// sums that are never stored.
+template <bool kAlongK, int kBoxRows>
+class MappedOperand {
+ public:
+  __device__ __forceinline__ MappedOperand(const OperandMaps& maps, const MatmulParams& params,
+                                           const MatrixParams& matrix, int64_t rows, unsigned batch)
+      : maps_(maps), matrix_(maps.whole, params, matrix, batch), rows_(static_cast<int>(rows)) {}
+
+  __device__ __forceinline__ bool has_box(int row) const { return row < rows_; }
+  __device__ __forceinline__ MappedMatrix<kAlongK> box(int row) const {
+    return kAlongK && rows_ - row < kBoxRows ? matrix_.through(maps_.last) : matrix_;
+  }
+
+  /// What the boxes of `count` rows from `first` on bring, for one panel's depth.
+  __device__ __forceinline__ int bytes(int first, int count) const {
+    const int rows = max(min(rows_ - first, count), 0);
+    return (kAlongK ? rows : (rows + kBoxRows - 1) / kBoxRows * kBoxRows) * kRowBytes;
+  }
+
+ private:
+  const OperandMaps& maps_;
+  MappedMatrix<kAlongK> matrix_;
+  int rows_;
 };
 
 template <bool kAlongK>

@@ -1,9 +1,10 @@
-// Configurations of the Hopper kernels. The tiled kernel takes the candidate that a model of the
-// hardware expects to be fastest; all its times are in clock cycles.
+// Configurations of the Hopper kernels. The tiled kernel takes the candidate that hopper_cost.cpp
+// expects to be fastest.
 #include <algorithm>
 #include <array>
 #include <limits>
 #include <optional>
+#include <vector>
 
 #include "backends/cuda/matmul/choosers.h"
 #include "core/fail.h"
@@ -16,20 +17,12 @@ namespace {
 constexpr int kPanelDepth = 64;
 constexpr int kPanelRows = 64;
 constexpr int kRowBytes = 128;
+constexpr int kColumnStep = 16;
 constexpr int kBarrierBytes = 8;
 constexpr int kMathWarps = 8;
 constexpr int kChunkBytes = 16 * kRowBytes;
 constexpr int kMaxStages = 12;
 constexpr int kMaxCluster = 8;
-
-// What one multiprocessor of an H100 does in a cycle, while all the others do the same.
-constexpr double kMultiplyAdds = 1830.0;  // Of 2048: the power limit takes the rest.
-constexpr double kLoadedBytes = 41.0;     // From L2.
-constexpr double kMulticastBytes = 62.0;  // The same, shared by two blocks: the most it can take.
-constexpr double kStoredBytes = 12.0;     // To L2.
-constexpr double kMemoryBytes = 13.5;     // From device memory.
-/// A second kernel's start and end.
-constexpr double kFinishCycles = 6000.0;
 
 struct TileShape {
   int rows;
@@ -38,16 +31,23 @@ struct TileShape {
 };
 
 /// Of two that tie, the earlier one wins.
-constexpr std::array<TileShape, 10> kTileShapes = {{{128, 256, false},
-                                                    {256, 128, false},
-                                                    {128, 192, false},
-                                                    {128, 192, true},
-                                                    {128, 128, true},
-                                                    {64, 256, true},
-                                                    {128, 128, false},
-                                                    {128, 64, false},
-                                                    {64, 128, true},
-                                                    {64, 64, true}}};
+const std::vector<TileShape>& tile_shapes() {
+  static const std::vector<TileShape> shapes = [] {
+    constexpr std::array<TileShape, 5> kWidest = {{{128, 256, false},
+                                                   {256, 128, false},
+                                                   {128, 192, true},
+                                                   {192, 128, true},
+                                                   {64, 256, true}}};
+    std::vector<TileShape> all;
+    for (TileShape shape : kWidest) {
+      for (; shape.columns >= kPanelRows; shape.columns -= kColumnStep) {
+        all.push_back(shape);
+      }
+    }
+    return all;
+  }();
+  return shapes;
+}
 
 /// Whether a tensor map can describe the matrix, with its rows as the contiguous lines.
 bool is_mappable(const Matrix& matrix) {
@@ -67,66 +67,23 @@ bool can_stage_output(const Product& product) {
   return product.out.dtype == product.a.dtype && is_mappable(product.out) && product.n() % 8 == 0;
 }
 
-/// For one element of the result.
-double epilogue_cycles(const Product& product, const MatmulConfig& config) {
-  const bool in_pairs = product.n() % 2 == 0 && (config.partial || product.out.column_stride == 1);
-  const double store = config.store_buffers > 0 ? 0.025 : (in_pairs ? 0.2 : 0.9);
-  if (config.partial) {
-    return store;
-  }
-  const bool is_smooth =
-      product.activation != Activation::none && product.activation != Activation::relu;
-  return store + (is_smooth ? 0.09 : 0.0) + (product.bias ? 0.01 : 0.0) +
-         (product.beta != 0.0F ? 0.01 : 0.0);
-}
-
-/// The longer of two things that overlap, which they never quite do.
-double overlapped(double first, double second, double friction) {
-  return std::max(first, second) + friction * std::min(first, second);
-}
-
-double expected_cycles(const MatmulChoice& choice, const MatmulConfig& config) {
-  const Product& product = choice.product;
-  const double all = choice.gpu.multiprocessors;
-  const double rows = config.tile_m;
-  const double columns = config.tile_n;
-  const std::int64_t waves =
-      ceil_div(config.work_items, choice.gpu.multiprocessors / config.cluster);
-  const auto active = static_cast<double>(ceil_div(config.work_items, waves) * config.cluster);
-
-  const double weight_rate = config.cluster > 1 ? kMulticastBytes : kLoadedBytes;
-  const double loads =
-      kRowBytes * std::max((rows / kLoadedBytes + columns / weight_rate) * active / all,
-                           (rows + columns) / kMulticastBytes);
-  const double step = overlapped(rows * columns * kPanelDepth / kMultiplyAdds, loads, 0.05) + 20.0;
-  const double main_loop = step * static_cast<double>(config.split_depth) / kPanelDepth;
-  const double outputs = rows * columns / product.weight_matrices();
-  const double epilogue = outputs * epilogue_cycles(product, config) + 200.0;
-  const double tile =
-      config.take_turns ? overlapped(main_loop, epilogue, 0.4) : main_loop + epilogue;
-  const double tail = (config.take_turns ? epilogue : 0.0) + outputs * active / all / kStoredBytes;
-
-  const auto batches = static_cast<double>(product.batches());
-  const auto weight_rows = static_cast<double>(product.n() * product.weight_matrices());
-  const auto m = static_cast<double>(product.m());
-  const double operand_bytes = 2 * batches * (m + weight_rows) * static_cast<double>(product.k());
-  const double partial_bytes = 4 * batches * m * weight_rows * config.splits;
-  // Blocks that each ask for the same weights do not quite reach memory's rate.
-  const double reading = operand_bytes / (all * kMemoryBytes) * (config.cluster > 1 ? 1.0 : 1.04);
-  return overlapped(static_cast<double>(waves) * tile, reading, 0.05) + tail +
-         (config.partial ? kFinishCycles + partial_bytes / (all * kStoredBytes) : 0.0);
-}
-
 /// Nothing if the shape cannot serve the product, or is not the forced one.
 std::optional<MatmulConfig> tiled_candidate(const MatmulChoice& choice, TileShape shape,
                                             int cluster, bool split) {
   const Product& product = choice.product;
   // Beside more than 128 sums, a thread has no registers for old values.
   const bool is_crowded = shape.take_turns && shape.rows * shape.columns > 128 * 128;
+  const int out_columns = shape.columns / product.weight_matrices();
+  const bool has_idle_block = cluster > 1 && product.m() <= shape.rows;
+  if (has_idle_block && !choice.forced.text("cluster")) {
+    return std::nullopt;
+  }
+  // Weights that run along n come in whole panels.
+  const int column_step = choice.weight_access().along_k ? kColumnStep : kPanelRows;
   if (!choice.permits("tile_m", shape.rows) || !choice.permits("tile_n", shape.columns) ||
       !choice.permits("take_turns", shape.take_turns ? 1 : 0) ||
-      !choice.permits("cluster", cluster) ||
-      shape.columns % (kPanelRows * product.weight_matrices()) != 0) {
+      !choice.permits("cluster", cluster) || out_columns < kPanelRows ||
+      out_columns % column_step != 0) {
     return std::nullopt;
   }
   MatmulConfig config;
@@ -150,8 +107,8 @@ std::optional<MatmulConfig> tiled_candidate(const MatmulChoice& choice, TileShap
   const bool staged = !config.partial && can_stage_output(product);
   const int stage_bytes = (shape.rows + shape.columns) * kRowBytes + 2 * kBarrierBytes;
   const int buffer_bytes = staged ? kMathWarps * kChunkBytes : 0;
-  const int other_bytes =
-      kMathWarps * (kBarrierBytes + (staged && product.bias ? shape.columns * 4 : 0));
+  const auto bias_bytes = static_cast<int>(round_up(out_columns, kPanelRows) * 4);
+  const int other_bytes = kMathWarps * (kBarrierBytes + (staged && product.bias ? bias_bytes : 0));
   const int room = choice.gpu.shared_bytes_per_block - other_bytes - buffer_bytes;
   const int most_stages = std::min(room / stage_bytes, kMaxStages);
   config.stages = choice.forced.integer_or("stages", most_stages);
@@ -214,11 +171,11 @@ bool hopper_can_serve(const MatmulChoice& choice) {
 MatmulConfig choose_hopper(const MatmulChoice& choice) {
   std::optional<MatmulConfig> best;
   double best_cycles = std::numeric_limits<double>::infinity();
-  for (const TileShape shape : kTileShapes) {
+  for (const TileShape shape : tile_shapes()) {
     for (const int cluster : {1, 2}) {
       for (const bool split : {false, true}) {
         const std::optional<MatmulConfig> config = tiled_candidate(choice, shape, cluster, split);
-        const double cycles = config ? expected_cycles(choice, *config) : best_cycles;
+        const double cycles = config ? expected_hopper_cycles(choice, *config) : best_cycles;
         if (cycles < best_cycles) {
           best = config;
           best_cycles = cycles;

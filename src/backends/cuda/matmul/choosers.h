@@ -47,6 +47,8 @@ MatmulConfig choose_gemv(const MatmulChoice& choice);
 MatmulConfig choose_general(const MatmulChoice& choice);
 MatmulConfig choose_portable(const MatmulChoice& choice);
 MatmulConfig choose_hopper(const MatmulChoice& choice);
+/// For ranking the tiled kernel's configurations.
+double expected_hopper_cycles(const MatmulChoice& choice, const MatmulConfig& config);
 MatmulConfig choose_hopper_wide(const MatmulChoice& choice);
 
 /// Whether the row kernel reads the product, and its norm's weight, 16 bytes at a time.

@@ -134,11 +134,18 @@ void MatmulChoice::cut_into_tiles(MatmulConfig& config, int block_rows) const {
   config.row_tiles = ceil_div(product.m(), config.tile_m * block_rows);
   config.column_tiles = ceil_div(product.n(), columns);
   config.work_items = config.row_tiles * config.column_tiles * product.batches();
-  // Tiles that run together read the least when they cover a square. Bands are of even height.
+  // Neighbouring blocks load a tile more cheaply than distant ones do. So they share the larger
+  // operand, or else the one that their cluster does not.
+  const bool shares_a = block_rows > 1 || product.m() > product.n() * product.weight_matrices();
+  config.across =
+      config.kernel == MatmulKernel::hopper && within("across", shares_a ? 1 : 0, 0, 1) == 1;
+  // Tiles that run together read the least when they cover a square. Bands are of even size.
   const double side = std::sqrt(1.0 * gpu.multiprocessors * config.tile_m * config.tile_n);
+  const std::int64_t extent = config.across ? product.n() * product.weight_matrices() : product.m();
   const std::int64_t bands =
-      std::max<std::int64_t>(1, std::llround(static_cast<double>(product.m()) / side));
-  config.band_tiles = within("band", ceil_div(config.row_tiles, bands), 1, 1024);
+      std::max<std::int64_t>(1, std::llround(static_cast<double>(extent) / side));
+  const std::int64_t tiles = config.across ? config.column_tiles : config.row_tiles;
+  config.band_tiles = within("band", ceil_div(tiles, bands), 1, 1024);
 }
 
 void MatmulChoice::split_depth(MatmulConfig& config, std::int64_t wanted) const {
@@ -211,9 +218,10 @@ std::string describe(const MatmulConfig& config) {
       return fmt::format("family=portable,{},stages={},band={},splits={}", tile, config.stages,
                          config.band_tiles, config.splits);
     case MatmulKernel::hopper:
-      return fmt::format("family=hopper,{},stages={},cluster={},take_turns={:d},band={},splits={}",
-                         tile, config.stages, config.cluster, config.take_turns, config.band_tiles,
-                         config.splits);
+      return fmt::format(
+          "family=hopper,{},stages={},cluster={},take_turns={:d},across={:d},band={},splits={}",
+          tile, config.stages, config.cluster, config.take_turns, config.across, config.band_tiles,
+          config.splits);
     case MatmulKernel::hopper_wide:
       return fmt::format("family=hopper,{},tile_k={},stages={},cluster={}", tile, config.tile_k,
                          config.stages, config.cluster);

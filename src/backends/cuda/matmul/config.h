@@ -46,6 +46,7 @@ struct MatmulConfig {
   std::int64_t column_tiles = 1;
   std::int64_t work_items = 1;
   int band_tiles = 1;
+  bool across = false;
 
   // The matrix-vector kernels.
   int resident_blocks = 1;  ///< On a multiprocessor; the compiler budgets registers by it.

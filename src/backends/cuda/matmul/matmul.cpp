@@ -5,10 +5,12 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 
 #include "backends/cuda/kernels/matmul_params.h"
 #include "backends/cuda/launcher.h"
 #include "backends/cuda/matmul/config.h"
+#include "backends/cuda/matmul/realigned_kernel.h"
 #include "backends/cuda/tensor_map.h"
 #include "core/integers.h"
 
@@ -132,7 +134,9 @@ MatmulParams product_params(const Product& product, const MatmulConfig& config) 
   params.column_tiles = config.column_tiles;
   params.split_depth = config.split_depth;
   params.splits = config.splits;
-  params.band_tiles = static_cast<int>(std::min<std::int64_t>(config.band_tiles, config.row_tiles));
+  params.band_tiles = static_cast<int>(std::min<std::int64_t>(
+      config.band_tiles, config.across ? config.column_tiles : config.row_tiles));
+  params.across = config.across ? 1 : 0;
   params.prefetch = config.prefetch;
 
   params.alpha = product.alpha;
@@ -162,15 +166,32 @@ TensorMapLayout map_layout(const Product& product, const Matrix& matrix, int box
     }
   }
   layout.box = {kPanelDepth, box_rows, 1, 1};
-
   return layout;
 }
 
-TensorMapLayout operand_layout(const Product& product, const Matrix& operand, OperandAccess access,
-                               int box_rows) {
-  return access.along_k ? map_layout(product, operand, box_rows)
-                        : map_layout(product, operand.transposed(), kPanelDepth);
-}
+/// What an operand's OperandMaps are encoded from.
+class OperandLayouts {
+ public:
+  OperandLayouts() = default;
+  OperandLayouts(const Product& product, const Matrix& operand, OperandAccess access, int box_rows)
+      : whole_(access.along_k ? map_layout(product, operand, box_rows)
+                              : map_layout(product, operand.transposed(), kPanelDepth)) {
+    if (access.along_k && operand.rows % box_rows != 0) {
+      last_ = map_layout(product, operand, static_cast<int>(operand.rows % box_rows));
+    }
+  }
+
+  void encode(const void* address, OperandMaps& maps) const {
+    maps.whole = encode_tensor_map(whole_, address);
+    if (last_) {
+      maps.last = encode_tensor_map(*last_, address);
+    }
+  }
+
+ private:
+  TensorMapLayout whole_;
+  std::optional<TensorMapLayout> last_;
+};
 
 /// One block for each work item, with the second axis for what the first cannot hold.
 Dim3 grid_of(std::int64_t blocks) {
@@ -247,11 +268,10 @@ class Matmul final : public Kernel {
       // No more blocks than it takes to finish in that many waves.
       shape_.grid = {ceil_div(config_.work_items, waves) * config_.cluster};
     }
-    a_map_ = operand_layout(product_, product_.a, config_.a,
-                            is_wide ? config_.tile_m : config_.a_box_rows);
-    b_map_ = operand_layout(product_, product_.b, config_.b, config_.b_box_rows);
+    a_maps_ = {product_, product_.a, config_.a, is_wide ? config_.tile_m : config_.a_box_rows};
+    b_maps_ = {product_, product_.b, config_.b, config_.b_box_rows};
     if (product_.up) {
-      up_map_ = operand_layout(product_, *product_.up, config_.b, config_.b_box_rows);
+      up_maps_ = {product_, *product_.up, config_.b, config_.b_box_rows};
     }
     out_map_ = map_layout(product_, product_.out, 16);
     norm_map_.dtype = DType::bf16;
@@ -275,10 +295,10 @@ class Matmul final : public Kernel {
   HopperMatmulParams with_tensor_maps(const MatmulParams& params) const {
     HopperMatmulParams maps{};
     maps.product = params;
-    maps.a = encode_tensor_map(a_map_, params.a.data);
-    maps.b = encode_tensor_map(b_map_, params.b.data);
+    a_maps_.encode(params.a.data, maps.a);
+    b_maps_.encode(params.b.data, maps.b);
     if (product_.up) {
-      maps.up = encode_tensor_map(up_map_, params.up.data);
+      up_maps_.encode(params.up.data, maps.up);
     }
     if (config_.store_buffers > 0) {
       maps.out = encode_tensor_map(out_map_, params.out.data);
@@ -294,9 +314,9 @@ class Matmul final : public Kernel {
   MatmulParams params_;
   const Function* function_ = nullptr;
   LaunchShape shape_;
-  TensorMapLayout a_map_;
-  TensorMapLayout b_map_;
-  TensorMapLayout up_map_;
+  OperandLayouts a_maps_;
+  OperandLayouts b_maps_;
+  OperandLayouts up_maps_;
   TensorMapLayout out_map_;
   TensorMapLayout norm_map_;
   const Function* finish_ = nullptr;
@@ -307,9 +327,12 @@ class Matmul final : public Kernel {
 }  // namespace
 
 KernelPtr prepare_matmul(CudaDevice& device, const MatmulSpec& spec) {
-  const Product product = Product::of(spec);
-  return std::make_shared<Matmul>(device, product,
-                                  choose_matmul_config(product, device.gpu(), spec.forced()));
+  const Realignment realignment =
+      choose_realignment(Product::of(spec), device.gpu(), spec.forced());
+  const Product& product = realignment.product;
+  KernelPtr kernel = std::make_shared<Matmul>(
+      device, product, choose_matmul_config(product, device.gpu(), spec.forced()));
+  return realignment.copies.empty() ? kernel : with_copies_first(device, realignment, kernel);
 }
 
 bool matmul_fuses_norm(const CudaDevice& device, const MatmulSpec& spec) {
