@@ -351,6 +351,20 @@ void add_forced(Suite& suite, const std::string& label, const std::string& force
   add_faults(suite, group + "/", force);
 }
 
+/// Ways in which CUDA's decode kernel may share a batch among its teams of blocks.
+void add_decode_schedules(Suite& suite) {
+  add_forced(suite, "one_team", "route=decode,teams=1");
+  for (const char* schedule : {"teams=7,longest_uncut=0,widest_margin=0,sequence_cost=0",
+                               "teams=29,shortest_stretch=1,longest_uncut=0,widest_margin=2",
+                               "teams=50,longest_uncut=1000,blocks=1"}) {
+    const std::string group = fmt::format("forced/{}", schedule);
+    const std::string force = fmt::format("route=decode,{}", schedule);
+    add(suite, group, {.form = Form::paged, .causal = true}, random_lengths(300, 1, 100), force);
+    add(suite, group, {.form = Form::paged, .window = {70, 0}}, random_lengths(9, 1, 900), force);
+    add(suite, group, {.form = Form::ragged, .causal = true}, mixed_lengths(), force);
+  }
+}
+
 Layout random_layout(Random& random) {
   Layout layout = random.pick({Layout{}, Layout{}, kHeadMajor, kHeadOutermost});
   layout.padding = random.pick({0, 0, 0, 8, 1});
@@ -425,7 +439,9 @@ void add_attention_cases(Suite& suite) {
     add_forced(suite, "hopper", "route=prefill,family=hopper");
     add_forced(suite, "hopper_splits", "route=prefill,family=hopper,splits=3");
     add_forced(suite, "hopper_4_groups", "route=prefill,family=hopper,math_groups=4");
+    add_faults(suite, "forced/hopper_gather/", "route=prefill,family=hopper,gather=1");
     add_hopper_rotations(suite);
+    add_decode_schedules(suite);
   } else {
     add_forced(suite, "prefill", "route=prefill");
   }

@@ -78,6 +78,16 @@ TEST(CudaAttentionConfig, FewTilesOnLongKeysFillTheGpu) {
   EXPECT_EQ(choose_config(dense(1, 2000, 20000), kH100).hopper->most_splits, 1);
 }
 
+TEST(CudaAttentionConfig, DecodeFillsOneWaveAtAnyBatchSize) {
+  for (int batch = 1; batch <= 300; ++batch) {
+    const DecodeConfig config = *choose_config(paged(dense(batch, 1, 4096), 16), kH100).decode;
+    const int resident = config.blocks_per_multiprocessor * kH100.multiprocessors;
+    EXPECT_EQ(config.blocks_per_multiprocessor, batch > 16 ? 2 : 1) << batch;
+    EXPECT_LE(config.blocks, resident) << batch;
+    EXPECT_GE(config.blocks, resident * 7 / 8) << batch;
+  }
+}
+
 TEST(CudaAttentionConfig, OnlySmallPagesAndUnlikePoolsAreGathered) {
   const auto gathers = [](const AttentionSpec& spec) {
     return choose_config(spec, kH100).hopper->gather;

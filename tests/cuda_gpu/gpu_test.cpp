@@ -36,6 +36,14 @@ extern "C" __global__ void slow_copy(const float* source, float* target) {
   target[threadIdx.x] = *static_cast<const volatile float*>(source + threadIdx.x);
 })";
 
+/// Lets the next kernel start, and only much later writes what that one needs.
+constexpr const char* kLateWrite = R"(
+extern "C" __global__ void late_write(const int* source, int* target) {
+  treadle::cuda::allow_next_kernel();
+  for (const long long start = clock64(); clock64() - start < 1000000;) {}
+  target[threadIdx.x] = source[threadIdx.x];
+})";
+
 class Gpu : public testing::Test {
  protected:
   void SetUp() override {
@@ -129,6 +137,40 @@ TEST_F(Gpu, DroppedMemoryIsNotReusedUnderAnotherStreamsWork) {
   stream().synchronize();
   EXPECT_FALSE(copied.done());
   EXPECT_THAT(values_of(target, other), Each(5));
+}
+
+TEST_F(Gpu, DecodeUsesLengthsThatThePreviousKernelWritesLate) {
+  constexpr std::int64_t kTokens = 2048;
+  constexpr std::int64_t kPages = kTokens / 16;
+  constexpr std::int64_t kDim = 64;
+  const auto counting = [&]<typename Value>(std::vector<Value> values, DType dtype) {
+    std::iota(values.begin(), values.end(), Value{0});
+    Tensor tensor = Tensor::empty({std::ssize(values)}, dtype, stream());
+    upload(values.data(), tensor, stream());
+    return tensor;
+  };
+  // With equal scores, and values that count the keys, a result is half of its last key's index.
+  const Tensor values = Tensor::empty({kPages, 16, 1, kDim}, DType::f16, stream());
+  copy(counting(std::vector<float>(kTokens), DType::f32).reshape({kPages, 16, 1, 1}), values,
+       stream());
+  const Tensor q = filled(3 * kDim, 0, stream(), DType::f16).reshape({3, 1, kDim});
+  const Tensor table = Tensor::empty({3, kPages}, DType::i32, stream());
+  copy(counting(std::vector<int>(kPages), DType::i32), table, stream());
+  const PagedKv kv{values, values, table, filled(3, 1, stream(), DType::i32)};
+  const Tensor new_lengths = filled(3, 1, stream(), DType::i32);
+  const Tensor firsts = filled(3, 0, stream());
+  const cuda::Kernel<const int*, int*> late_write(device(), {kLateWrite}, "late_write");
+  const Graph step = Graph::record(device(), [&](Stream& on) {
+    late_write.launch(on, {.block = {3}}, new_lengths, kv.kv_lens);
+    copy(paged_attention(q, kv, on).slice(2, 0, 1), firsts.reshape({3, 1, 1}), on);
+  });
+  for (const std::vector<int>& lengths :
+       {std::vector{2047, 5, 301}, {2047, 5, 301}, {3, 1025, 2001}, {3, 1025, 2003}}) {
+    upload(lengths.data(), new_lengths, stream());
+    step.replay(stream());
+    EXPECT_THAT(values_of(firsts, stream()),
+                ElementsAre(lengths[0] / 2, lengths[1] / 2, lengths[2] / 2));
+  }
 }
 
 TEST_F(Gpu, PinnedSourceOfAnUploadMayBeReusedAtOnce) {

@@ -18,10 +18,12 @@ struct DecodeConfig {
   int blocks_per_multiprocessor = 0;
   int row_tiles = 0;
   int partial_rows = 0;
-  int target_pieces = 0;
-  int shortest_piece = 0;
-  int most_pieces = 0;
-  int prefetching_blocks = 0;
+  int teams = 0;
+  int sequence_cost = 0;
+  int shortest_stretch = 1;
+  int widest_margin = 0;
+  int longest_uncut = 0;
+  float merge_cost = 0;
   std::int64_t blocks = 0;
 };
 

@@ -17,17 +17,15 @@ class DecodeStage final : public AttentionStage {
                      (padded_head_dim(spec) + 4) * size_of(DType::f32)) {}
 
   std::int64_t workspace_bytes() const override {
-    return config_.target_pieces > 1 ? config_.target_pieces * piece_bytes_ : 0;
+    return config_.teams > 1 ? 2 * piece_bytes_ * config_.teams : 0;
   }
 
   void describe(std::vector<Launch>& launches) const override {
-    launches.push_back(
-        {function_.name(),
-         "decode",
-         {config_.blocks, 1, 1},
-         fmt::format("gather={:d},warps={},stages={},target_pieces={},most_pieces={}",
-                     !config_.bulk_copies, config_.warps, config_.stages, config_.target_pieces,
-                     config_.most_pieces)});
+    launches.push_back({function_.name(),
+                        "decode",
+                        {config_.blocks, 1, 1},
+                        fmt::format("gather={:d},warps={},stages={},teams={}", !config_.bulk_copies,
+                                    config_.warps, config_.stages, config_.teams)});
   }
 
   void launch(Launcher& launcher, const Arguments& /*arguments*/, std::byte* workspace,
@@ -39,10 +37,12 @@ class DecodeStage final : public AttentionStage {
         .row_groups = Divisor::of(problem.kv_heads * config_.row_tiles),
         .row_tiles = Divisor::of(config_.row_tiles),
         .partial_rows = config_.partial_rows,
-        .target_pieces = config_.target_pieces,
-        .shortest_piece = Divisor::of((config_.shortest_piece + 15) / 16),
-        .most_pieces = config_.most_pieces,
-        .prefetching_blocks = config_.prefetching_blocks,
+        .teams = config_.teams,
+        .sequence_cost = config_.sequence_cost,
+        .shortest_stretch = config_.shortest_stretch,
+        .widest_margin = config_.widest_margin,
+        .longest_uncut = config_.longest_uncut,
+        .merge_cost = config_.merge_cost,
     };
     if (config_.bulk_copies) {
       params.k_map = encode_kv_map(dtype_, head_dim_, problem, false, 16);
@@ -66,6 +66,7 @@ StagePtr make_decode_stage(CudaDevice& device, const AttentionSpec& spec,
                            const DecodeConfig& config, Constants constants) {
   constants.set("kWarps", config.warps)
       .set("kBulkCopies", config.bulk_copies)
+      .set("kStartsEarly", device.gpu().has_clusters())
       .set("kStages", config.stages)
       .set("kBlocksPerMultiprocessor", config.blocks_per_multiprocessor);
   return std::make_unique<DecodeStage>(

@@ -1,27 +1,32 @@
 // Attention for sequences with few queries, where reading the keys and values is all the cost.
 //
 // A sequence's queries times the heads that share a K/V head make rows, 16 to a row tile; a row
-// group is one row tile of one K/V head. A block takes one row group and one piece of the keys
-// (attention_pieces.cuh). Row groups run fastest in the grid, so neighbouring blocks read
-// neighbouring memory.
+// group is one row tile of one K/V head. A block takes one row group through its team's share of
+// the batch's keys (attention_decode_schedule.cuh). Row groups run fastest in the grid, so
+// neighbouring blocks read neighbouring memory.
 //
-// Each warp takes every kWarps-th run of 16 keys, through its own ring of buffers, and so
-// waits for no other warp. The warps' results are merged in shared memory. If the sequence was cut,
-// the block then leaves its result in the workspace, and the last block to arrive merges them all
-// in the order of the pieces, which makes the bits the same on every run.
+// Each warp takes every kWarps-th run of 16 keys, through its own ring of buffers, and so waits for
+// no other warp until a sequence ends. The warps' results are then merged in shared memory. If the
+// sequence was cut, the block leaves its result in the workspace, and the last block to arrive
+// merges them all in the order of the pieces, which makes the bits the same on every run.
 #include "attention_decode_ring.cuh"
 #include "attention_partials.cuh"
 
 namespace treadle::backend::cuda {
 
-constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kQuads = (kHeadDim + 3) / 4;
 
-struct Shared {
+/// It is followed by params.partial_rows partial rows for each warp.
+struct alignas(16) Shared {
   uint8_t rings[kWarps][KvRing::kBytes];
-  uint8_t queries[SharedRows<kRows>::kBytes];
+  uint8_t queries[2][SharedRows<kRows>::kBytes];
   uint64_t barriers[kWarps][kStages];
+  ScheduleScratch scratch;
+
+  __device__ __forceinline__ float* warp_rows() { return reinterpret_cast<float*>(this + 1); }
 };
-static_assert(kRows * kPartialWidth * sizeof(float) <= KvRing::kBytes);
+static_assert(sizeof(Shared) <=
+              sizeof(Shared::rings) + sizeof(Shared::queries) + kDecodeOtherBytes);
 
 __device__ __forceinline__ unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
@@ -50,46 +55,44 @@ __device__ __forceinline__ void store_result(const AttentionProblem& problem, co
   }
 }
 
-/// Runs this warp's share of the piece, and leaves its partial rows at the start of its ring.
-__device__ __forceinline__ void attend(const DecodeAttentionParams& params, const Work& work,
-                                       Shared& shared) {
-  const AttentionProblem& problem = params.problem;
-  const int warp = threadIdx.x / kWarpSize;
-  const int lane = lane_index();
-  KvRing ring(params, work, {shared_address(shared.rings[warp])},
-              shared_address(shared.barriers[warp]));
-  const SharedRows<kRows> queries{shared_address(shared.queries)};
-  for (int row = threadIdx.x / 8; row < kRows; row += kThreads / 8) {
-    copy_row(0, work.address<const Element>(problem, problem.q, row), row < work.rows,
-             queries.at(row, lane % 8));
+__device__ __forceinline__ bool is_attended(const Work& work) {
+  return work.rows > 0 && work.sequence().fault == Sequence::kSound;
+}
+
+__device__ __forceinline__ void start_queries(const AttentionProblem& problem, const Work& work,
+                                              SharedRows<kRows> queries) {
+  if (is_attended(work)) {
+    for (int row = threadIdx.x / 8; row < kRows; row += kThreads / 8) {
+      copy_row(0, work.address<const Element>(problem, problem.q, row), row < work.rows,
+               queries.at(row, threadIdx.x % 8));
+    }
   }
   commit_copies();
-#pragma unroll 1
-  for (int round = 0; round < kStages; ++round) {
-    ring.start(round);
-  }
+}
 
+/// Runs this warp's share of the piece, and leaves its partial rows at `rows`.
+__device__ __forceinline__ void attend(const AttentionProblem& problem, const Work& work,
+                                       SharedRows<kRows> queries, KvRing& ring, float* rows) {
+  const int lane = lane_index();
   WarpAttention<1, kRunKeys> attention;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = 8 * half + lane / 4;
-    attention.masks[0].set(half, problem, work.piece.sequence, work.token(problem, row),
+    attention.masks[0].set(half, problem, work.sequence(), work.token(problem, row),
                            work.head(problem, row));
   }
-  wait_for_copies<Config::kBulkCopies ? 0 : kStages>();
-  __syncthreads();  // Every warp's share of the queries has landed.
 
+  bool poisoned = false;
 #pragma unroll 1
-  for (int round = 0; ring.has(round); ++round) {
-    ring.wait(round);
-    attention.score(queries, ring.keys(round));
-    attention.weigh(problem, ring.first_key(round));
-    attention.accumulate(ring.values(round));
-    __syncwarp();
-    ring.start(round + kStages);
+  for (int key = first_key_of_warp(work); key < work.keys.end; key += kRoundKeys) {
+    poisoned |= ring.wait();
+    attention.score(queries, ring.keys());
+    attention.weigh(problem, key);
+    attention.accumulate(ring.values());
+    ring.advance();
   }
 
-  const bool poisoned = __any_sync(kAllLanes, ring.poisoned);
+  poisoned = __any_sync(kAllLanes, poisoned);
   if (poisoned) {
     report_fault(problem.fault_word, kBadPage);
   }
@@ -97,7 +100,7 @@ __device__ __forceinline__ void attend(const DecodeAttentionParams& params, cons
   for (int half = 0; half < 2; ++half) {
     const RowSoftmax softmax = attention.softmax[0].finish(half, poisoned);
     const int row = 8 * half + lane / 4;
-    auto* const target = reinterpret_cast<float2*>(shared.rings[warp]) + row * kPartialWidth / 2;
+    auto* const target = reinterpret_cast<float2*>(rows + row * kPartialWidth);
     if (row < work.rows) {
 #pragma unroll
       for (int i = 2 * half; i < kPaddedDim / 2; i += 4) {
@@ -110,69 +113,30 @@ __device__ __forceinline__ void attend(const DecodeAttentionParams& params, cons
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, Config::kBlocksPerMultiprocessor)
-    attention_decode(const __grid_constant__ DecodeAttentionParams params) {
-  extern __shared__ __align__(1024) uint8_t shared_memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
+/// Merges the warps' rows, and then the sequence's pieces if this is the last of them to end.
+__device__ __forceinline__ void merge(const DecodeAttentionParams& params, const Work& work,
+                                      const Cut& cut, const float* warp_rows) {
   const AttentionProblem& problem = params.problem;
-  allow_next_kernel();
-  if constexpr (Config::kBulkCopies) {
-    if (lane_index() < kStages) {
-      barrier_init(shared_address(&shared.barriers[threadIdx.x / kWarpSize][lane_index()]), 1);
-      fence_barrier_init();
-    }
-    if (threadIdx.x == 0) {
-      prefetch_tensor_map(&params.k_map);
-      prefetch_tensor_map(&params.v_map);
-    }
-    // The table of a list's pools is the previous kernel's output.
-    if (!Config::kPoolList && blockIdx.x < params.prefetching_blocks) {
-      prefetch_piece(params);
-    }
-    __syncwarp();
-  }
-  wait_for_previous_kernel();
-
-  const Work work = Work::of_this_block<false>(params);
-  const Piece& piece = work.piece;
-  if (piece.starts_are_bad) [[unlikely]] {
-    poison_whole_output(problem);
-    return;
-  }
-  if (work.rows <= 0) {
-    return;
-  }
-  if (piece.sequence.fault != Sequence::kSound) [[unlikely]] {
-    report_fault(problem.fault_word, static_cast<FaultKind>(piece.sequence.fault));
-    if (work.group == 0) {
-      poison_rows(problem, piece.sequence.index, piece.sequence.q_start, piece.sequence.q_len,
-                  threadIdx.x, kThreads);
-    }
-    return;
-  }
-
-  attend(params, work, shared);
-  __syncthreads();
-
-  constexpr int kQuads = (kHeadDim + 3) / 4;
-  constexpr int kRingFloats = KvRing::kBytes / sizeof(float);
-  const auto* const warp_rows = reinterpret_cast<const float*>(shared.rings);
-  const int slot = piece.first_partial * params.row_groups.value + work.group;
+  const int groups = params.row_groups.value;
   const int group_floats = params.partial_rows * kPartialWidth;
-  const int piece_floats = params.row_groups.value * group_floats;
-  float* const piece_rows = params.partials + int64_t{slot} * group_floats;
+  const int piece_floats = groups * group_floats;
+  // The next sequence to be cut starts no sooner than with this one's last team, so its places,
+  // from twice that team on, lie beyond these.
+  float* const piece_rows =
+      params.partials + int64_t{2 * cut.first_team * groups + work.group} * group_floats;
   for (int item = threadIdx.x; item < work.rows * kQuads; item += kThreads) {
     const int row = item / kQuads;
     const int column = item % kQuads * 4;
-    const Partial merged =
-        merge_partials<false, kWarps>(warp_rows + row * kPartialWidth, kRingFloats, kWarps, column);
-    if (piece.count == 1) {
+    const Partial merged = merge_partials<false, kWarps>(warp_rows + row * kPartialWidth,
+                                                         group_floats, kWarps, column);
+    if (cut.pieces == 1) {
       store_result(problem, work, row, column, merged);
     } else {
-      merged.store(piece_rows + piece.index * piece_floats + row * kPartialWidth, column);
+      merged.store(piece_rows + cut.own_piece * piece_floats + row * kPartialWidth, column);
     }
   }
-  if (piece.count == 1 || !arrives_last(params.arrivals + slot, piece.count)) {
+  if (cut.pieces == 1 ||
+      !arrives_last(params.arrivals + cut.first_team * groups + work.group, cut.pieces)) {
     return;
   }
   for (int item = threadIdx.x; item < work.rows * kQuads; item += kThreads) {
@@ -180,7 +144,92 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kBlocksPerMultipr
     const int column = item % kQuads * 4;
     store_result(problem, work, row, column,
                  merge_partials<true, 16>(piece_rows + row * kPartialWidth, piece_floats,
-                                          piece.count, column));
+                                          cut.pieces, column));
+  }
+}
+
+__device__ __forceinline__ void answer_fault(const AttentionProblem& problem, const Work& work) {
+  const Sequence& sequence = work.sequence();
+  report_fault(problem.fault_word, static_cast<FaultKind>(sequence.fault));
+  if (work.group == 0) {
+    poison_rows(problem, sequence.index, sequence.q_start, sequence.q_len, threadIdx.x, kThreads);
+  }
+}
+
+/// Waits for the previous kernel, makes the schedule, aims the ring and returns the first work.
+///
+/// A short call's time is mostly this chain of loads. So the block goes through it while the
+/// previous kernel still runs, and afterwards only checks that the lengths have stayed the same.
+__device__ __forceinline__ Work begin(const DecodeAttentionParams& params, Shared& shared,
+                                      Schedule& schedule, KvRing& ring) {
+  // The table of a list's pools is the previous kernel's output.
+  if (Config::kStartsEarly && !Config::kPoolList && params.problem.batch <= kThreads) {
+    schedule.make<true>(params, shared.scratch);
+    const Work work(params, schedule, schedule.first);
+    if constexpr (Config::kBulkCopies) {
+      prefetch_rounds(params, work);
+    }
+    wait_for_previous_kernel();
+    ring.aim_at(work);
+    if (schedule.still_holds(params.problem)) {
+      return work;
+    }
+  }
+  wait_for_previous_kernel();
+  schedule.make<false>(params, shared.scratch);
+  const Work work(params, schedule, schedule.first);
+  ring.aim_at(work);
+  return work;
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, Config::kBlocksPerMultiprocessor)
+    attention_decode(const __grid_constant__ DecodeAttentionParams params) {
+  extern __shared__ __align__(1024) uint8_t shared_memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
+  const AttentionProblem& problem = params.problem;
+  const int warp = threadIdx.x / kWarpSize;
+  allow_next_kernel();
+  if constexpr (Config::kBulkCopies) {
+    if (lane_index() < kStages) {
+      barrier_init(shared_address(&shared.barriers[warp][lane_index()]), 1);
+      fence_barrier_init();
+    }
+    if (threadIdx.x == 0) {
+      prefetch_tensor_map(&params.k_map);
+      prefetch_tensor_map(&params.v_map);
+    }
+  }
+  Schedule schedule;
+  KvRing ring(params, schedule, {shared_address(shared.rings[warp])},
+              shared_address(shared.barriers[warp]));
+  Work work = begin(params, shared, schedule, ring);
+  if (schedule.starts_are_bad) [[unlikely]] {
+    poison_whole_output(problem);
+    return;
+  }
+
+  SharedRows<kRows> queries{shared_address(shared.queries[0])};
+  SharedRows<kRows> next_queries{shared_address(shared.queries[1])};
+  start_queries(problem, work, queries);
+  ring.fill();
+  while (work.exists()) {
+    const Work next = work.next(params, schedule);
+    const Cut cut = schedule.cut_of(params, work.place);
+    wait_for_copies<0>();
+    __syncthreads();  // The queries have landed, and the last merge has read the warps' rows.
+    start_queries(problem, next, next_queries);
+    if (is_attended(work)) {
+      attend(problem, work, queries, ring,
+             shared.warp_rows() + warp * params.partial_rows * kPartialWidth);
+      __syncthreads();
+      merge(params, work, cut, shared.warp_rows());
+    } else if (work.rows > 0) [[unlikely]] {
+      answer_fault(problem, work);
+    }
+    work = next;
+    const SharedRows<kRows> spent = queries;
+    queries = next_queries;
+    next_queries = spent;
   }
 }
 

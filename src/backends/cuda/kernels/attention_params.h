@@ -126,23 +126,28 @@ struct HopperAttentionParams {
   RotaryFrequencies frequencies;
 };
 
+/// The decode kernel's shared memory, beside its buffers of keys, values, queries and results.
+inline constexpr int32_t kDecodeOtherBytes = 2048;
+
 struct DecodeAttentionParams {
   RunMap k_map;
   RunMap v_map;
   AttentionProblem problem;
-  /// [piece, row group, row]: head_dim values padded to a multiple of 16, then 4 more that start
-  /// with the softmax's reference and sum.
+  /// [2 * teams, row group, row]: head_dim values padded to a multiple of 16, then 4 more that
+  /// start with the softmax's reference and sum.
   float* partials;
-  int32_t* arrivals;
+  int32_t* arrivals;  ///< [teams, row group].
   Divisor row_groups;
   Divisor row_tiles;     ///< Of 16 rows, for each K/V head.
   int32_t partial_rows;  ///< The most rows that a row tile has.
-  /// The batch's keys are cut into about this many pieces; with 1, no sequence is cut.
-  int32_t target_pieces;
-  Divisor shortest_piece;  ///< In runs of 16 keys.
-  int32_t most_pieces;     ///< Of one sequence.
-  /// Blocks below this index start early enough to prefetch while the previous kernel runs.
-  int32_t prefetching_blocks;
+  int32_t teams;
+  // For attention_decode_schedule.cuh, in runs of 16 keys or in the time that a block takes for
+  // one.
+  int32_t sequence_cost;
+  int32_t shortest_stretch;
+  int32_t widest_margin;
+  int32_t longest_uncut;
+  float merge_cost;  ///< Of one piece.
 };
 
 struct RotateParams {

@@ -31,10 +31,11 @@ __device__ __forceinline__ int operator%(int value, const Divisor& divisor) {
 }
 
 /// The sum over this lane and those below it.
-__device__ __forceinline__ int warp_running_sum(int value) {
+template <typename Value>
+__device__ __forceinline__ Value warp_running_sum(Value value) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int below = __shfl_up_sync(kAllLanes, value, distance);
+    const Value below = __shfl_up_sync(kAllLanes, value, distance);
     value += lane_index() >= distance ? below : 0;
   }
   return value;
@@ -86,6 +87,8 @@ struct Sequence {
   int kv_len;  ///< 0 if there is a fault.
   int pool;
   int fault;  ///< A FaultKind, or kSound.
+
+  bool operator==(const Sequence&) const = default;
 
   /// The keys that at least one of these queries sees.
   __device__ __forceinline__ KeyRange visible_keys(const AttentionProblem& problem, int first_token,
