@@ -70,10 +70,10 @@ class BlockLoader {
     }
   }
 
+  /// The thread's next plain arrival on `landed` publishes it.
   __device__ __forceinline__ void poison(TileNotice& notice) const {
     report_fault(params_.problem.fault_word, kBadPage);
     notice.poisoned = 1;
-    __threadfence_block();
   }
 
   /// With TMA: lane i copies box i.
@@ -86,12 +86,12 @@ class BlockLoader {
     bool poisoned = false;
     const TokenRun run = TokenRun::of_keys(problem, tile.sequence, tile.keys, first_key + row,
                                            params_.box_keys, box_page_, token, poisoned);
-    if (has_box && poisoned) {
-      poison(notice);
-    }
-    __syncwarp();
+    poisoned = __any_sync(kAllLanes, has_box && poisoned);
     const unsigned landed = barriers().landed(position_);
     if (lane_index() == 0) {
+      if (poisoned) {
+        poison(notice);
+      }
       barrier_arrive_expect(landed, kPanels * KeyRing::kPanelBytes);
     }
     __syncwarp();
@@ -111,10 +111,14 @@ class BlockLoader {
     using Cursor = SwizzledCursor<KeyRing::kPanelBytes>;
     rows.copy(first_key + first_gathered_row(), pages_, poisoned,
               Cursor::for_copies(buffer(), first_gathered_row()));
-    if (poisoned) {
+    if (poisoned) [[unlikely]] {
       poison(notice);
+      commit_copies();
+      wait_for_copies<0>();
+      barrier_arrive(barriers().landed(position_));
+    } else {
+      barrier_arrive_after_copies(barriers().landed(position_));
     }
-    barrier_arrive_after_copies(barriers().landed(position_));
   }
 
   const HopperAttentionParams& params_;
