@@ -5,6 +5,7 @@
 The first third of the time is for the caches to fill. It fails if memory grows after that.
 """
 
+import ctypes
 import itertools
 import random
 import resource
@@ -86,6 +87,9 @@ class Workload:
 
 
 def resident_bytes():
+    # glibc holds on to freed pages, and takes longer than a short run to settle on how many.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
