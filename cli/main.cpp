@@ -166,6 +166,8 @@ void add_model_options(CLI::App& command, ModelOptions& options) {
                options.cache_dtype = types[index];
              });
   add_quantize(command, options);
+  command.add_flag("--batch-invariant", options.batch_invariant,
+                   "Give each request the same bits, whatever runs beside it");
   command.add_option("--revision", options.revision, "A branch, tag or commit on the hub");
   add_count(command, "--max-context", options.max_context, 1, "The most tokens in one sequence");
 }

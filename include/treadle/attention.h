@@ -62,6 +62,9 @@ struct AttentionOptions {
   Tensor alibi_slopes{};
   /// [heads, 2r + 1], in any floating type: adds entry r + distance, or the nearest that there is.
   Tensor relative_bias{};
+  /// Gives a query the same bits in any batch, beside any other queries of its sequence, and with
+  /// any keys that it does not see. A device that cannot promise that refuses the call.
+  bool batch_invariant = false;
 };
 
 /// Dense: q is [batch, q_len, heads, d], and k and v are [batch, kv_len, kv_heads, d or dv].
@@ -109,6 +112,8 @@ struct PagedAttentionOptions {
   /// A hint that neighbours in the batch may begin with the same pages, as requests with one prompt
   /// do. Such pages are found in the table, and read once for all that decode.
   bool shared_prefixes = false;
+  /// Takes no `tree_mask`, and ignores `shared_prefixes`.
+  bool batch_invariant = false;
 };
 
 /// q is [batch, heads, d] for one token a sequence, or [batch, q_len, heads, d]. With `q_starts` it
@@ -138,6 +143,7 @@ struct EncoderAttentionOptions {
   Tensor sinks{};
   Tensor alibi_slopes{};
   Tensor relative_bias{};
+  bool batch_invariant = false;
 };
 
 /// Bidirectional attention on qkv [tokens, 3, heads, d]. q and k are rotated inside

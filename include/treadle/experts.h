@@ -90,6 +90,7 @@ struct ExpertsOptions {
   /// As in MatmulOptions.
   bool round_activations = false;
   bool constant_weights = false;
+  bool batch_invariant = false;
 };
 
 /// out[t] = sum over j, in order, of weights[t, j] * down(activation(gate(x[t])) * up(x[t])), with
@@ -111,6 +112,7 @@ struct GroupedLinearOptions {
   /// As in MatmulOptions.
   bool round_activations = false;
   bool constant_weights = false;
+  bool batch_invariant = false;
 };
 
 /// Multiplies rows starts[g] to starts[g + 1] of x [rows, k] by the transpose of matrix g of

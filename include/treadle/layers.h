@@ -21,6 +21,8 @@ struct NormOptions {
   /// If given, receives x + residual. May be `x` or `residual` itself.
   Tensor sum{};
   float epsilon = 1e-5F;
+  /// As in MatmulOptions.
+  bool batch_invariant = false;
 };
 
 /// x / sqrt(mean(x^2) + epsilon) * weight, over the last axis. The other axes must be ones that
@@ -93,6 +95,8 @@ struct PoolOptions {
   Pooling pooling = Pooling::mean;
   /// Divides each result by its Euclidean length, or by 1e-12 if that is more.
   bool normalize = false;
+  /// As in MatmulOptions.
+  bool batch_invariant = false;
 };
 
 /// One row for each sequence of x [tokens, width]; `starts` has batch + 1 entries. An empty
@@ -150,6 +154,9 @@ struct SampleOptions {
   /// log-probabilities, likeliest first, and the lower id first among equals.
   Tensor top_tokens{};
   Tensor top_logprobs{};
+
+  /// As in MatmulOptions. Nor does a row then depend on the options that only others need.
+  bool batch_invariant = false;
 };
 
 /// Chooses a token from each row of logits [rows, vocabulary]. A row that holds a NaN or +inf, or

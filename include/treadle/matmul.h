@@ -25,6 +25,9 @@ struct MatmulOptions {
   /// Lets `a` be rounded where that is faster: to 8 bits with scales against quantised weights, and
   /// to bf16 against bf16 weights on a CPU.
   bool round_activations = false;
+  /// Gives a row of the result the same bits whatever the other rows are, and however many, on one
+  /// device and build. A device that cannot promise that refuses the call. See docs/invariance.md.
+  bool batch_invariant = false;
 };
 
 /// Shapes are as in numpy.matmul. Operands may have any strides, and are read in place.

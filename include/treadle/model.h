@@ -60,6 +60,9 @@ struct ModelOptions {
   /// Of the K/V cache: `dtype`, or 16 bits if that is f32, or e4m3, with the checkpoint's scales if
   /// it has them. If not given: `dtype`, but f16 for a GGUF file on the CPU.
   std::optional<DType> cache_dtype{};
+  /// Gives a request's logits, or a text's embedding, the same bits whatever runs beside it, and
+  /// however its tokens were computed. See docs/invariance.md.
+  bool batch_invariant = false;
 };
 
 /// Which of submit() and generate(), embed() and rerank() a model serves.

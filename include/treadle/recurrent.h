@@ -22,6 +22,8 @@ struct DeltaRuleOptions {
   /// i32 [batch], distinct: each sequence's slot. Without them, sequence i has slot i. With -1 a
   /// sequence starts from zeros, and its state is not kept.
   Tensor slots{};
+  /// Gives a sequence the same bits in any batch, however its tokens are cut into calls.
+  bool batch_invariant = false;
 };
 
 /// For each token in turn, and each value head with its state S [d, dv]:

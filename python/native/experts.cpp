@@ -74,6 +74,7 @@ nb::object call_experts(Call& call) {
   call.read("up_offset", options.up_offset);
   call.read("shared_logits", options.shared_logits);
   call.read("round_activations", options.round_activations);
+  call.read("batch_invariant", options.batch_invariant);
   call.read("constant_weights", options.constant_weights);
   if (options.accumulate && !call.has("out")) {
     fail_invalid("experts: accumulate needs out");
@@ -90,6 +91,7 @@ nb::object call_grouped_linear(Call& call) {
   GroupedLinearOptions options;
   call.read("bias", options.bias);
   call.read("round_activations", options.round_activations);
+  call.read("batch_invariant", options.batch_invariant);
   call.read("constant_weights", options.constant_weights);
   call.out(options.out, x.rank() == 2 ? Dims{x.size(0), n} : Dims(), x.dtype());
   return call.run_or_plan<GroupedLinearPlan>(grouped_linear, options, x, weight, starts);

@@ -58,6 +58,7 @@ ModelOptions model_options(const nb::dict& keywords) {
   arguments.read("quantize", options.quantize);
   arguments.read("quantize_group_size", options.quantize_group_size);
   arguments.read("round_activations", options.round_activations);
+  arguments.read("batch_invariant", options.batch_invariant);
   options.on_download = calling(arguments.take("on_download"));
   arguments.refuse_unknown();
   return options;

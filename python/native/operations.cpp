@@ -63,6 +63,7 @@ MatmulOptions matmul_options(Call& call, const Dims& shape, DType dtype) {
   call.read("tf32", options.tf32);
   call.read("constant_weights", options.constant_weights);
   call.read("round_activations", options.round_activations);
+  call.read("batch_invariant", options.batch_invariant);
   if (options.beta != 0 && !call.has("out")) {
     fail_invalid("{}: beta is {}, which needs out", call.function(), options.beta);
   }
@@ -153,6 +154,7 @@ void read_scores(Call& call, Options& options) {
   call.read("sinks", options.sinks);
   call.read("alibi_slopes", options.alibi_slopes);
   call.read("relative_bias", options.relative_bias);
+  call.read("batch_invariant", options.batch_invariant);
 }
 
 template <typename Options>
@@ -266,6 +268,7 @@ nb::object call_norm(Call& call) {
   NormOptions options;
   call.read("bias", options.bias);
   call.read("residual", options.residual);
+  call.read("batch_invariant", options.batch_invariant);
   call.read("epsilon", options.epsilon);
   call.out(options.out, x.shape(), x.dtype());
   call.extra("sum", call.flag("return_sum"), options.sum, x.shape(), x.dtype());
@@ -337,6 +340,7 @@ nb::object call_gated_delta_rule(Call& call) {
   DeltaRuleOptions options;
   call.read("starts", options.starts);
   call.read("slots", options.slots);
+  call.read("batch_invariant", options.batch_invariant);
   call.out(options.out, v.shape(), v.dtype());
   return call.run(
       [&](Stream& stream) { gated_delta_rule(q, k, v, log_decay, beta, state, stream, options); });
@@ -361,6 +365,7 @@ nb::object call_pool(Call& call) {
   PoolOptions options;
   call.read("pooling", options.pooling);
   call.read("normalize", options.normalize);
+  call.read("batch_invariant", options.batch_invariant);
   const std::int64_t batch = std::max<std::int64_t>(size_of_axis(starts, 0) - 1, 0);
   call.out(options.out, {batch, size_of_axis(x, 1)}, DType::f32);
   return call.run([&](Stream& stream) { pool(x, starts, stream, options); });
@@ -385,6 +390,7 @@ nb::object call_sample(Call& call) {
   call.read("bias_tokens", options.bias_tokens);
   call.read("bias_values", options.bias_values);
   call.read("bias_starts", options.bias_starts);
+  call.read("batch_invariant", options.batch_invariant);
   std::uint32_t top = 0;
   call.read("return_top", top);
   const std::int64_t rows = size_of_axis(logits, 0);

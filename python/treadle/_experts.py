@@ -38,6 +38,7 @@ class GroupedLinearOptions(TypedDict, total=False):
     #: As in `MatmulOptions`.
     round_activations: bool
     constant_weights: bool
+    batch_invariant: bool
 
 
 class ExpertsOptions(TypedDict, total=False):
@@ -66,6 +67,7 @@ class ExpertsOptions(TypedDict, total=False):
     #: As in `MatmulOptions`.
     round_activations: bool
     constant_weights: bool
+    batch_invariant: bool
 
 
 def route(

@@ -53,6 +53,8 @@ class ModelOptions(TypedDict, total=False):
     round_activations: bool | None
     #: Of the K/V cache: "auto", "fp8", the model's `dtype`, or "f16" or "bf16" under "f32".
     cache_dtype: str | None
+    #: Gives a request's logits, or a text's embedding, the same bits whatever runs beside it.
+    batch_invariant: bool
 
 
 class ChatOptions(TypedDict, total=False):

@@ -10,7 +10,13 @@ Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "tanh"]
 Pooling = Literal["mean", "first", "last", "max"]
 
 
-class MatmulOptions(TypedDict, total=False):
+class _SumOptions(TypedDict, total=False):
+    #: Gives a row the same bits whatever the other rows are, and however many, on one device and
+    #: build. A device that cannot promise that raises `UnsupportedError`.
+    batch_invariant: bool
+
+
+class MatmulOptions(_SumOptions, total=False):
     #: Receives the result. It may be float32 for 16-bit operands, and may not overlap an input.
     out: Any
     #: `[N]`, one for each column, or `[M, 1]`, one for each row.
@@ -35,7 +41,7 @@ class MergeOptions(TypedDict, total=False):
     lse: Any
 
 
-class _ScoreOptions(MergeOptions, total=False):
+class _ScoreOptions(MergeOptions, _SumOptions, total=False):
     #: By default `d**-0.5`.
     scale: float | None
     #: float32 `[heads]`: one more logit in each row's denominator, with no value.
@@ -98,7 +104,7 @@ class EncoderAttentionOptions(_ScoreOptions, _PairOptions, total=False):
     max_len: int | None
 
 
-class NormOptions(TypedDict, total=False):
+class NormOptions(_SumOptions, total=False):
     #: Receives the result, in any floating type. It may be `x` or `residual` itself.
     out: Any
     #: `[width]`, added last.
@@ -117,7 +123,7 @@ class GatherOptions(TypedDict, total=False):
     accumulate: bool
 
 
-class DeltaRuleOptions(TypedDict, total=False):
+class _StateOptions(TypedDict, total=False):
     out: Any
     #: int32, batch + 1 entries. Without them all tokens are one sequence.
     starts: Any
@@ -126,7 +132,11 @@ class DeltaRuleOptions(TypedDict, total=False):
     slots: Any
 
 
-class ConvolutionOptions(DeltaRuleOptions, total=False):
+class DeltaRuleOptions(_StateOptions, _SumOptions, total=False):
+    pass
+
+
+class ConvolutionOptions(_StateOptions, total=False):
     #: `[channels]`.
     bias: Any
     activation: Activation | None
@@ -153,7 +163,7 @@ class AppendOptions(_PairOptions, _ScaleOptions, total=False):
     epsilon: float
 
 
-class PoolOptions(TypedDict, total=False):
+class PoolOptions(_SumOptions, total=False):
     out: Any
     #: By default "mean".
     pooling: Pooling
@@ -161,7 +171,7 @@ class PoolOptions(TypedDict, total=False):
     normalize: bool
 
 
-class SampleOptions(TypedDict, total=False):
+class SampleOptions(_SumOptions, total=False):
     """Arrays with an entry for each row, float32 unless stated. treadle/layers.h defines each."""
 
     #: Receive the int32 tokens, and their log-probabilities.

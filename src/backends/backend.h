@@ -177,6 +177,9 @@ class Device {
   /// By default, a graph that submits the steps one by one.
   virtual std::shared_ptr<Graph> instantiate(std::shared_ptr<const Recording> recording);
 
+  /// Whether every operation obeys Spec::batch_invariant().
+  virtual bool keeps_batch_invariance() const { return false; }
+
   virtual KernelPtr prepare(const CopySpec& spec) = 0;
   virtual KernelPtr prepare(const FillSpec& spec) = 0;
   /// A back end overrides the operations that it has. The others are `unsupported`, by name.

@@ -42,6 +42,15 @@ void ForcedConfig::set_current(const ForcedConfig& config) {
   current_config = &config;
 }
 
+const ForcedConfig& ForcedConfig::with(std::string_view pinned) const {
+  // The first setting with a key is the one that counts.
+  std::string settings(pinned);
+  for (const auto& [name, value] : settings_) {
+    settings += fmt::format(",{}={}", name, value);
+  }
+  return intern(settings);
+}
+
 std::optional<std::string_view> ForcedConfig::text(std::string_view key) const {
   for (const auto& [name, value] : settings_) {
     if (name == key) {

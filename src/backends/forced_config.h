@@ -19,6 +19,9 @@ class ForcedConfig {
   static const ForcedConfig& current();
   static void set_current(const ForcedConfig& config);
 
+  /// These settings, except that those in `pinned` take the place of any with their keys.
+  const ForcedConfig& with(std::string_view pinned) const;
+
   std::optional<std::string_view> text(std::string_view key) const;
   /// The key's value, or `chosen` if it is not forced. Throws if it is no integer.
   int integer_or(std::string_view key, int chosen) const;

@@ -26,12 +26,17 @@ namespace treadle::backend {
 class Spec {
  public:
   const ForcedConfig& forced() const { return *forced_; }
+  /// Whether the order in which a row's sums are taken, and every rounding on the way, must not
+  /// depend on the other rows. Only if Device::keeps_batch_invariance().
+  bool batch_invariant() const { return batch_invariant_; }
 
  private:
   friend struct ops::SpecFactory;
-  Spec() : forced_(&ForcedConfig::current()) {}
+  explicit Spec(bool batch_invariant)
+      : forced_(&ForcedConfig::current()), batch_invariant_(batch_invariant) {}
 
   const ForcedConfig* forced_;
+  bool batch_invariant_;
 };
 
 struct StridedLayout {

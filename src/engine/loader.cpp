@@ -112,6 +112,7 @@ struct Blueprint {
 
 void start_generator(const Blueprint& blueprint, Weights& weights, GenerationConfig generation,
                      const ModelOptions& options, LoadedModel& model) {
+  weights.set_batch_invariant(blueprint.profile.batch_invariant);
   model.generator = std::make_shared<Generator>(
       Decoder(blueprint.description, weights, model.info.cache_dtype), std::move(generation),
       model.tokenizer, blueprint.profile, options);
@@ -122,8 +123,10 @@ void start_generator(const Blueprint& blueprint, Weights& weights, GenerationCon
 
 void start_embedder(const Blueprint& blueprint, Weights& weights, Checkpoint& checkpoint,
                     LoadedModel& model) {
+  weights.set_batch_invariant(blueprint.profile.batch_invariant);
   Backbone backbone(blueprint.description, weights);
-  PoolingHead head(blueprint.description.hidden, !blueprint.pipeline.pools_prompt);
+  PoolingHead head(blueprint.description.hidden, !blueprint.pipeline.pools_prompt,
+                   weights.batch_invariant());
   for (const DenseDescription& dense : blueprint.description.classifier) {
     head.add_layer(dense, weights);
   }
@@ -132,6 +135,7 @@ void start_embedder(const Blueprint& blueprint, Weights& weights, Checkpoint& ch
   for (const Pipeline::Dense& dense : blueprint.pipeline.dense) {
     const auto own =
         Weights::from_checkpoint(checkpoint.tensors(dense.folder), {}, model.device, DType::f32);
+    own->set_batch_invariant(weights.batch_invariant());
     head.add_layer(dense.layer, *own);
     own->finish();
     model.info.weight_bytes += own->bytes();

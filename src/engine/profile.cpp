@@ -48,10 +48,14 @@ Profile Profile::choose(const DeviceInfo& device, const ModelOptions& options) {
   check_size("max_step_tokens", options.max_step_tokens, 1 << 20);
 
   Profile profile = device.kind == DeviceKind::cpu ? host() : accelerator();
-  if (device.kind == DeviceKind::cuda) {
+  profile.batch_invariant = options.batch_invariant;
+  if (device.kind == DeviceKind::cuda && !options.batch_invariant) {
     profile.min_shared_tokens = 16384;
   }
   if (device.kind == DeviceKind::metal) {
+    if (options.batch_invariant) {
+      fail_unsupported("batch_invariant cannot be kept on {}; use the CPU", device.name);
+    }
     // Its memory is the host's too, and one buffer may be limited to half of that.
     profile.cache_share = host().cache_share;
   }

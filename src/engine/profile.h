@@ -46,6 +46,8 @@ struct Profile {
   std::int64_t idle_prefix_tokens = 0;
   /// For snapshots of recurrent states, beside those of a full batch.
   std::int64_t snapshot_bytes = 0;
+  /// See ModelOptions::batch_invariant.
+  bool batch_invariant = false;
 };
 
 }  // namespace treadle::engine

@@ -142,9 +142,10 @@ Tensor new_output_for(const char* operation, const Tensor& q, const char* name, 
 /// Fills a spec, one concern at a time, in the order of these functions.
 class SpecBuilder {
  public:
-  explicit SpecBuilder(const char* operation) : operation_(operation) {}
+  SpecBuilder(const char* operation, bool batch_invariant)
+      : spec(ops::SpecFactory::make<AttentionSpec>(batch_invariant)), operation_(operation) {}
 
-  AttentionSpec spec = ops::SpecFactory::make<AttentionSpec>();
+  AttentionSpec spec;
 
   /// q is [tokens, heads, d] with starts. Without them it is [batch, q_len, heads, d], or
   /// [batch, heads, d]. `v` is any tensor of values, and has a last axis.
@@ -300,6 +301,10 @@ class SpecBuilder {
     if (!causal) {
       fail_invalid("{}: tree_mask needs causal attention", operation_);
     }
+    if (spec.batch_invariant()) {
+      // A branch's keys lie elsewhere in the sum than they would alone.
+      fail_unsupported("{}: batch_invariant cannot be kept with a tree_mask", operation_);
+    }
     if (size > backend::TreeMask::kMaxSize) {
       fail_unsupported("{}: expected a tree_mask of at most {} tokens, got {}", operation_,
                        backend::TreeMask::kMaxSize, to_string(tree_mask));
@@ -361,6 +366,7 @@ struct Unpaged {
     call.input("v", v);
     describe_extents(call, options);
     call.option(values_in_keys());
+    call.batch_invariant(options.batch_invariant);
   }
 
   backend::KernelPtr prepare(backend::Device& device, const Tensor& out) const {
@@ -375,7 +381,7 @@ struct Unpaged {
     Checked(kOperation, "q", q).rank(rank, axes);
     Checked(kOperation, "k", k).rank(rank, axes);
     Checked(kOperation, "v", v).rank(rank, axes);
-    SpecBuilder builder(kOperation);
+    SpecBuilder builder(kOperation, options.batch_invariant);
     builder.set_queries(tensors(out), v, options.max_q_len);
     builder.set_unpaged_keys(tensors(out), k, v, options.max_kv_len);
     builder.spec.values_in_keys = values_in_keys();
@@ -443,6 +449,7 @@ struct Paged {
     }
     describe_extents(call, options);
     call.option(values_in_keys());
+    call.batch_invariant(options.batch_invariant);
   }
 
   backend::KernelPtr prepare(backend::Device& device, const Tensor& out) const {
@@ -453,7 +460,7 @@ struct Paged {
     }
     Checked(kOperation, "k_pages", k_pools()[0]).rank(4, "[pages, page_size, kv_heads, d]");
     Checked(kOperation, "v_pages", v_pools()[0]).rank(4, "[pages, page_size, kv_heads, dv]");
-    SpecBuilder builder(kOperation);
+    SpecBuilder builder(kOperation, options.batch_invariant);
     builder.set_queries(tensors(out), v_pools()[0], options.max_q_len);
     for (std::size_t pool = 0; pool < k_pools().size(); ++pool) {
       builder.add_pool(q, k_pools()[pool], v_pools()[pool], k_pools()[0]);
@@ -462,7 +469,7 @@ struct Paged {
     builder.spec.kv_format =
         ops::checked_format(kOperation, k_pools()[0], options.k_scale, options.v_scale);
     builder.spec.values_in_keys = values_in_keys();
-    builder.spec.shared_prefixes = options.shared_prefixes;
+    builder.spec.shared_prefixes = options.shared_prefixes && !options.batch_invariant;
     builder.set_window(options);
     if (options.tree_mask) {
       builder.set_tree(options.tree_mask, options.causal);
@@ -499,6 +506,7 @@ class Encoder {
     call.real_option(options.ntk_factor);
     describe_optional(call, options.rotary_dim);
     call.option(options.interleaved);
+    call.batch_invariant(options.batch_invariant);
     describe_optional(call, options.max_len);
     for (const float frequency : options.frequencies) {
       call.real_option(frequency);
@@ -519,7 +527,7 @@ class Encoder {
     const Tensor lse = batched(options.lse);
     const Tensors tensors{
         q, batched_out, lse, Scores::of(options, 0), options.starts, options.starts};
-    SpecBuilder builder(kOperation);
+    SpecBuilder builder(kOperation, options.batch_invariant);
     builder.set_queries(tensors, v_, options.max_len);
     builder.set_unpaged_keys(tensors, batched(k_), batched(v_), options.max_len);
     const backend::Rotation rotation = ops::checked_rotation(

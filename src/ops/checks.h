@@ -20,8 +20,8 @@ inline constexpr int kMaxValueDim = 512;
 
 struct SpecFactory {
   template <typename OperationSpec>
-  static OperationSpec make() {
-    return OperationSpec{backend::Spec()};
+  static OperationSpec make(bool batch_invariant = false) {
+    return OperationSpec{backend::Spec(batch_invariant)};
   }
 };
 

@@ -81,10 +81,11 @@ class ExpertsCall {
     call.real_option(options_.up_offset);
     call.option(options_.round_activations);
     call.option(options_.constant_weights);
+    call.batch_invariant(options_.batch_invariant);
   }
 
   backend::KernelPtr operator()(backend::Device& device) const {
-    ExpertsSpec spec{ops::SpecFactory::make<backend::ExpertProductSpec>()};
+    ExpertsSpec spec{ops::SpecFactory::make<backend::ExpertProductSpec>(options_.batch_invariant)};
     spec.x = Checked(kExperts, "x", x_).floating().rank(2, "[tokens, hidden]").rows();
     spec.tokens = x_.size(0);
     spec.hidden = x_.size(1);
@@ -183,11 +184,13 @@ class GroupedLinearCall {
     weight_.describe(call);
     call.option(options_.round_activations);
     call.option(options_.constant_weights);
+    call.batch_invariant(options_.batch_invariant);
   }
 
   backend::KernelPtr operator()(backend::Device& device) const {
     const Dims shape = weight_shape();
-    GroupedLinearSpec spec{ops::SpecFactory::make<backend::ExpertProductSpec>()};
+    GroupedLinearSpec spec{
+        ops::SpecFactory::make<backend::ExpertProductSpec>(options_.batch_invariant)};
     spec.rows = x_.size(0);
     ops::check_fits_int32(kGroupedLinear, "the rows", spec.rows);
     spec.groups = shape[0];

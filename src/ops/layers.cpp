@@ -26,11 +26,12 @@ Tensor normalize(const char* operation, bool subtract_mean, const Tensor& x, con
   call.input("residual", options.residual, kOptional);
   call.output("sum", options.sum, kOptional, {NormSpec::kX, NormSpec::kResidual});
   call.real_option(options.epsilon);
+  call.batch_invariant(options.batch_invariant);
   call.run(stream, [&](backend::Device& device) -> KernelPtr {
     const auto rows_like_x = [&](const char* name, const Tensor& tensor) {
       return Checked(operation, name, tensor).floating().shape(x.shape()).rows();
     };
-    auto spec = SpecFactory::make<NormSpec>();
+    auto spec = SpecFactory::make<NormSpec>(options.batch_invariant);
     spec.subtract_mean = subtract_mean;
     spec.x = rows_like_x("x", x);
     spec.out = rows_like_x("out", out);
@@ -134,11 +135,12 @@ Tensor pool(const Tensor& x, const Tensor& starts, Stream& stream, const PoolOpt
   call.output("out", out);
   call.option(static_cast<int>(options.pooling));
   call.option(options.normalize);
+  call.batch_invariant(options.batch_invariant);
   call.run(stream, [&](backend::Device& device) -> KernelPtr {
     if (options.pooling < Pooling::mean || options.pooling > Pooling::max) {
       fail_invalid("pool: there is no pooling number {}", static_cast<int>(options.pooling));
     }
-    auto spec = SpecFactory::make<backend::PoolSpec>();
+    auto spec = SpecFactory::make<backend::PoolSpec>(options.batch_invariant);
     spec.tokens = x.size(0);
     spec.batch = shape[0];
     spec.width = shape[1];

@@ -109,6 +109,7 @@ struct Product {
     call.option(options.tf32);
     call.option(options.round_activations);
     call.option(options.constant_weights);
+    call.batch_invariant(options.batch_invariant);
     call.option(int{a_is_rounded} + 2 * int{rounds_out});
     call.real_option(norm != nullptr ? norm->epsilon : 0);
     for (const PackedWeight* packed : {packed_b, packed_up}) {
@@ -207,7 +208,7 @@ struct Product {
 
   MatmulSpec make_spec(const Tensor& out) const {
     check_output_and_options(out);
-    auto spec = ops::SpecFactory::make<MatmulSpec>();
+    auto spec = ops::SpecFactory::make<MatmulSpec>(options.batch_invariant);
     spec.batch = batch_shape();
     spec.m = a.rank() > 1 ? a.size(-2) : 1;
     spec.n = b.rank() > 1 ? b.size(b_column_axis()) : 1;
@@ -257,6 +258,9 @@ struct Product {
       return prepare_with_norm(device, spec, spec);
     }
     backend::QuantizedMatmulSpec quantized = with_packed_weights(spec);
+    if ((a_is_rounded || rounds_out) && spec.batch_invariant()) {
+      fail_unsupported("{}: batch_invariant cannot be kept with rounded rows", form.operation);
+    }
     if ((a_is_rounded || rounds_out) && !device.serves_rounded_rows(quantized)) {
       fail_unsupported("{}: {} does not pass rounded rows to or from this product with {}",
                        form.operation, device.info().name, to_string(*packed_b));
@@ -277,13 +281,14 @@ struct Product {
   }
 
   /// Prepares `whole`, which is or contains `spec`. A norm that it cannot fuse goes ahead of it.
+  /// Only some kernels fuse one, and they round in other places, so with invariance none may.
   template <typename WholeSpec>
   static backend::KernelPtr prepare_with_norm(backend::Device& device, const WholeSpec& whole,
                                               MatmulSpec& spec) {
-    if (!spec.norm_weight || device.fuses_input_norm(whole)) {
+    if (!spec.norm_weight || (!spec.batch_invariant() && device.fuses_input_norm(whole))) {
       return device.prepare(whole);
     }
-    auto norm_spec = ops::SpecFactory::make<backend::NormSpec>();
+    auto norm_spec = ops::SpecFactory::make<backend::NormSpec>(spec.batch_invariant());
     norm_spec.rows = spec.m;
     norm_spec.width = spec.k;
     norm_spec.x = {spec.a.dtype, spec.a.row_stride, spec.a.alignment};

@@ -68,6 +68,7 @@ Tensor gated_delta_rule(const Tensor& q, const Tensor& k, const Tensor& v, const
   call.input("v", v);
   call.input("log_decay", log_decay);
   call.input("beta", beta);
+  call.batch_invariant(options.batch_invariant);
   call.run(stream, [&](backend::Device& device) -> KernelPtr {
     const std::int64_t tokens = q.size(0);
     const std::int64_t key_heads = q.size(1);
@@ -80,7 +81,7 @@ Tensor gated_delta_rule(const Tensor& q, const Tensor& k, const Tensor& v, const
           kOperation, to_string(q), to_string(v));
     }
     ops::check_fits_int32(kOperation, "heads", std::max(key_heads, value_heads));
-    auto spec = ops::SpecFactory::make<backend::DeltaRuleSpec>();
+    auto spec = ops::SpecFactory::make<backend::DeltaRuleSpec>(options.batch_invariant);
     spec.dtype = q.dtype();
     spec.key_heads = static_cast<int>(key_heads);
     spec.value_heads = static_cast<int>(value_heads);

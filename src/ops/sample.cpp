@@ -106,7 +106,7 @@ class Stages {
       logits.refuse("have at least one token");
     }
     ops::check_fits_int32(kOperation, "tokens", logits_.size(1));
-    auto spec = SpecFactory::make<Spec>();
+    auto spec = SpecFactory::make<Spec>(options_.batch_invariant);
     spec.rows = rows_;
     spec.vocabulary = logits_.size(1);
     spec.logits = logits.rows();
@@ -149,7 +149,8 @@ KernelPtr prepare(backend::Device& device, const Stages& stages, const Tensor& o
   if (draw.rows == 0) {
     return nullptr;
   }
-  if (!penalizes && logprobs.top == 0) {
+  // The two stages that give log-probabilities sum in different orders.
+  if (!penalizes && logprobs.top == 0 && !(draw.batch_invariant() && draw.has_logprobs)) {
     return device.prepare(draw);
   }
 
@@ -202,6 +203,7 @@ Tensor sample(const Tensor& logits, Stream& stream, const SampleOptions& options
   call.input("bias_starts", options.bias_starts, kOptional);
   call.output("top_tokens", options.top_tokens, kOptional);
   call.output("top_logprobs", options.top_logprobs, kOptional);
+  call.batch_invariant(options.batch_invariant);
   call.run(stream,
            [&](backend::Device& device) { return prepare(device, Stages(logits, options), out); });
   return out;

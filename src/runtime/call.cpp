@@ -99,6 +99,11 @@ void Call::option(std::int64_t value) {
   storage_.key.push_back(value);
 }
 
+void Call::batch_invariant(bool is_wanted) {
+  batch_invariant_ = is_wanted;
+  option(is_wanted);
+}
+
 void Call::add(const char* name, const Tensor& tensor, Presence presence) {
   const backend::Operand operand = Access::operand(tensor);
   storage_.operands.push_back(operand);
@@ -135,6 +140,10 @@ void Call::run(Stream& stream, const Preparer& prepare) {
 std::shared_ptr<const PlanState> Call::plan(const Preparer& prepare) {
   auto state = std::make_shared<PlanState>();
   state->device = &common_device();
+  if (batch_invariant_ && !state->device->keeps_batch_invariance()) {
+    fail_unsupported("{}: batch_invariant cannot be kept on {}", operation_,
+                     state->device->info().name);
+  }
   state->forced = &backend::ForcedConfig::current();
   state->key = storage_.key;
   state->alignments = storage_.alignments;

@@ -60,6 +60,8 @@ class Call {
 
   void option(std::int64_t value);
   void real_option(double value) { option(std::bit_cast<std::int64_t>(value)); }
+  /// The option of that name. No plan is made with it on a device that cannot keep it.
+  void batch_invariant(bool is_wanted);
 
   /// Runs the call, through the process's cache of plans.
   void run(Stream& stream, const Preparer& prepare);
@@ -81,6 +83,7 @@ class Call {
 
   const char* operation_;
   Storage& storage_;
+  bool batch_invariant_ = false;
 };
 
 /// The largest power of two, up to 16, that divides the tensor's address.

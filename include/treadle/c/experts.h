@@ -62,11 +62,12 @@ typedef struct treadle_experts_options {
   const treadle_expert_weights* shared_up;
   const treadle_expert_weights* shared_down;
   const treadle_tensor* shared_logits;
+  int64_t batch_invariant;
 } treadle_experts_options;
 /* clang-format off */
 #define TREADLE_EXPERTS_OPTIONS \
   {sizeof(treadle_experts_options), 0, TREADLE_ACTIVATION_SILU, 0.0F, 1.0F, 0.0F, 0, 0, \
-   NULL, NULL, NULL, NULL, NULL, NULL, NULL}
+   NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0}
 /* clang-format on */
 
 TREADLE_API treadle_status treadle_experts(
@@ -79,8 +80,9 @@ typedef struct treadle_grouped_linear_options {
   int32_t round_activations;
   int32_t constant_weights;
   const treadle_tensor* bias;
+  int64_t batch_invariant;
 } treadle_grouped_linear_options;
-#define TREADLE_GROUPED_LINEAR_OPTIONS {sizeof(treadle_grouped_linear_options), 0, 0, NULL}
+#define TREADLE_GROUPED_LINEAR_OPTIONS {sizeof(treadle_grouped_linear_options), 0, 0, NULL, 0}
 
 TREADLE_API treadle_status treadle_grouped_linear(const treadle_tensor* x,
                                                   const treadle_expert_weights* weight,

@@ -36,11 +36,12 @@ typedef struct treadle_model_options {
   int64_t round_activations;
   /* A treadle_dtype. */
   int64_t cache_dtype;
+  int64_t batch_invariant;
 } treadle_model_options;
 /* clang-format off */
 #define TREADLE_MODEL_OPTIONS \
   {sizeof(treadle_model_options), TREADLE_DTYPE_AUTO, NULL, NULL, 0, 0, 0, 0, 1, NULL, NULL, \
-   TREADLE_WEIGHT_NONE, 0, -1, TREADLE_DTYPE_AUTO}
+   TREADLE_WEIGHT_NONE, 0, -1, TREADLE_DTYPE_AUTO, 0}
 /* clang-format on */
 
 /* Loads a folder, a GGUF file or a hub name. */

@@ -31,9 +31,10 @@ typedef struct treadle_matmul_options {
   int32_t constant_weights;
   const treadle_tensor* bias;
   int64_t round_activations;
+  int64_t batch_invariant;
 } treadle_matmul_options;
 #define TREADLE_MATMUL_OPTIONS \
-  {sizeof(treadle_matmul_options), TREADLE_ACTIVATION_NONE, 1.0F, 0.0F, 0, 0, NULL, 0}
+  {sizeof(treadle_matmul_options), TREADLE_ACTIVATION_NONE, 1.0F, 0.0F, 0, 0, NULL, 0, 0}
 
 TREADLE_API treadle_status treadle_matmul(const treadle_tensor* a, const treadle_tensor* b,
                                           const treadle_tensor* out, treadle_stream* stream,
@@ -64,11 +65,12 @@ typedef struct treadle_attention_options {
   const treadle_tensor* sinks;
   const treadle_tensor* alibi_slopes;
   const treadle_tensor* relative_bias;
+  int64_t batch_invariant;
 } treadle_attention_options;
 /* clang-format off */
 #define TREADLE_ATTENTION_OPTIONS \
   {sizeof(treadle_attention_options), 0, NAN, 0.0F, -1, -1, -1, -1, NULL, NULL, NULL, NULL, \
-   NULL, NULL, NULL}
+   NULL, NULL, NULL, 0}
 /* clang-format on */
 
 /* Dense, or packed if the options have starts. */
@@ -113,11 +115,12 @@ typedef struct treadle_paged_attention_options {
   const treadle_tensor* v_scales;
   const treadle_tensor* tree_mask;
   int64_t shared_prefixes;
+  int64_t batch_invariant;
 } treadle_paged_attention_options;
 /* clang-format off */
 #define TREADLE_PAGED_ATTENTION_OPTIONS \
   {sizeof(treadle_paged_attention_options), 1, NAN, 0.0F, -1, -1, -1, -1, NULL, NULL, NULL, \
-   NULL, NULL, 1.0F, 1.0F, NULL, NULL, NULL, 0}
+   NULL, NULL, 1.0F, 1.0F, NULL, NULL, NULL, 0, 0}
 /* clang-format on */
 
 TREADLE_API treadle_status treadle_paged_attention(const treadle_tensor* q,
@@ -141,11 +144,12 @@ typedef struct treadle_encoder_attention_options {
   const treadle_tensor* sinks;
   const treadle_tensor* alibi_slopes;
   const treadle_tensor* relative_bias;
+  int64_t batch_invariant;
 } treadle_encoder_attention_options;
 /* clang-format off */
 #define TREADLE_ENCODER_ATTENTION_OPTIONS \
   {sizeof(treadle_encoder_attention_options), 10000.0, 1.0, NAN, -1, 0, NULL, NULL, NULL, -1, \
-   0, NULL, NULL, NULL}
+   0, NULL, NULL, NULL, 0}
 /* clang-format on */
 
 TREADLE_API treadle_status
@@ -165,8 +169,9 @@ typedef struct treadle_delta_rule_options {
   size_t size;
   const treadle_tensor* starts;
   const treadle_tensor* slots;
+  int64_t batch_invariant;
 } treadle_delta_rule_options;
-#define TREADLE_DELTA_RULE_OPTIONS {sizeof(treadle_delta_rule_options), NULL, NULL}
+#define TREADLE_DELTA_RULE_OPTIONS {sizeof(treadle_delta_rule_options), NULL, NULL, 0}
 
 TREADLE_API treadle_status treadle_gated_delta_rule(
     const treadle_tensor* q, const treadle_tensor* k, const treadle_tensor* v,
@@ -240,8 +245,9 @@ typedef struct treadle_norm_options {
   const treadle_tensor* bias;
   const treadle_tensor* residual;
   const treadle_tensor* sum;
+  int64_t batch_invariant;
 } treadle_norm_options;
-#define TREADLE_NORM_OPTIONS {sizeof(treadle_norm_options), 1e-5F, NULL, NULL, NULL}
+#define TREADLE_NORM_OPTIONS {sizeof(treadle_norm_options), 1e-5F, NULL, NULL, NULL, 0}
 
 TREADLE_API treadle_status treadle_rms_norm(const treadle_tensor* x, const treadle_tensor* weight,
                                             const treadle_tensor* out, treadle_stream* stream,
@@ -273,8 +279,9 @@ typedef struct treadle_pool_options {
   size_t size;
   treadle_pooling pooling;
   int32_t normalize;
+  int64_t batch_invariant;
 } treadle_pool_options;
-#define TREADLE_POOL_OPTIONS {sizeof(treadle_pool_options), TREADLE_POOLING_MEAN, 0}
+#define TREADLE_POOL_OPTIONS {sizeof(treadle_pool_options), TREADLE_POOLING_MEAN, 0, 0}
 
 TREADLE_API treadle_status treadle_pool(const treadle_tensor* x, const treadle_tensor* starts,
                                         const treadle_tensor* out, treadle_stream* stream,
@@ -301,11 +308,12 @@ typedef struct treadle_sample_options {
   const treadle_tensor* bias_starts;
   const treadle_tensor* top_tokens;
   const treadle_tensor* top_logprobs;
+  int64_t batch_invariant;
 } treadle_sample_options;
 /* clang-format off */
 #define TREADLE_SAMPLE_OPTIONS \
   {sizeof(treadle_sample_options), NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, \
-   NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL}
+   NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0}
 /* clang-format on */
 
 TREADLE_API treadle_status treadle_sample(const treadle_tensor* logits, const treadle_tensor* out,

@@ -97,6 +97,7 @@ class CpuDevice final : public Device {
 
   std::shared_ptr<Stream> create_stream() override { return std::make_shared<CpuStream>(*this); }
 
+  bool keeps_batch_invariance() const override { return true; }
   KernelPtr prepare(const CopySpec& spec) override { return make_kernel(spec); }
   KernelPtr prepare(const FillSpec& spec) override { return make_kernel(spec); }
   KernelPtr prepare(const MatmulSpec& spec) override { return make_kernel(spec); }

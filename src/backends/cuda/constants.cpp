@@ -47,6 +47,10 @@ Constants& Constants::define(std::string_view name, std::string_view text) {
   return *this;
 }
 
+Constants& Constants::set_invariant(bool is_invariant) {
+  return set("kInvariant", is_invariant);
+}
+
 Constants& Constants::set_integer(std::string_view name, std::int64_t value) {
   const std::string_view type = std::in_range<int>(value) ? "int" : "int64_t";
   members_ += fmt::format("  static constexpr {} {} = {};\n", type, name, value);

@@ -35,6 +35,11 @@ class Constants {
   Constants& set(std::string_view name, DType dtype);
   /// A macro, for what a constant cannot do.
   Constants& define(std::string_view name, std::string_view text);
+  /// Sets kInvariant. If it holds, the compiler fuses no multiplication with an addition by itself,
+  /// so an expression rounds alike in every kernel that has it.
+  Constants& set_invariant(bool is_invariant);
+  /// What that leaves among the members, for the compiler to find.
+  static constexpr std::string_view kInvariantMember = "bool kInvariant = true;";
 
   /// The members of Config, as source text.
   const std::string& members() const { return members_; }

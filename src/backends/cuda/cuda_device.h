@@ -46,6 +46,7 @@ class CudaDevice final : public Device {
   std::shared_ptr<Graph> instantiate(std::shared_ptr<const Recording> recording) override;
 
   // These are defined in operations.cpp.
+  bool keeps_batch_invariance() const override { return true; }
   KernelPtr prepare(const CopySpec& spec) override;
   KernelPtr prepare(const FillSpec& spec) override;
   KernelPtr prepare(const MatmulSpec& spec) override;

@@ -13,6 +13,7 @@
 #include <mutex>
 #include <utility>
 
+#include "backends/cuda/constants.h"
 #include "backends/cuda/gpu_info.h"
 #include "backends/cuda/library_copy.h"
 #include "core/fail.h"
@@ -282,7 +283,12 @@ std::string Nvrtc::target_for(int arch) const {
 Binary Nvrtc::compile(std::span<const EmbeddedFile> files) const {
   std::vector<std::string> names;
   std::vector<std::string> texts;
+  std::vector<std::string> options = options_;
   for (const EmbeddedFile& file : files) {
+    if (file.name == "config.h" &&
+        file.text.find(Constants::kInvariantMember) != std::string_view::npos) {
+      options.emplace_back("--fmad=false");
+    }
     names.emplace_back(file.name);
     texts.emplace_back(file.text);
   }
@@ -294,7 +300,7 @@ Binary Nvrtc::compile(std::span<const EmbeddedFile> files) const {
   const std::unique_ptr<void*, decltype(destroy_.address)> owner(&program, destroy_.address);
   const auto start = std::chrono::steady_clock::now();
   const int result =
-      compile_.unchecked(program, static_cast<int>(options_.size()), pointers_to(options_).data());
+      compile_.unchecked(program, static_cast<int>(options.size()), pointers_to(options).data());
 
   Binary binary;
   binary.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();

@@ -18,7 +18,8 @@ ModelOptions model_options(const treadle_model_options* given) {
                          .max_batch = options.max_batch,
                          .max_step_tokens = options.max_step_tokens,
                          .reuse_prefixes = options.reuse_prefixes != 0,
-                         .quantize_group_size = options.quantize_group_size};
+                         .quantize_group_size = options.quantize_group_size,
+                         .batch_invariant = options.batch_invariant != 0};
   if (options.quantize != TREADLE_WEIGHT_NONE) {
     converted.quantize = weight_format_of(options.quantize);
   }

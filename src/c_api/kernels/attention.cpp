@@ -25,6 +25,7 @@ Converted common_options(const treadle_tensor* out, const Options& options) {
   converted.sinks = optional(options.sinks);
   converted.alibi_slopes = optional(options.alibi_slopes);
   converted.relative_bias = optional(options.relative_bias);
+  converted.batch_invariant = options.batch_invariant != 0;
   return converted;
 }
 

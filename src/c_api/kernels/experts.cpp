@@ -48,7 +48,8 @@ ExpertsOptions experts_options(const treadle_tensor* out, const treadle_experts_
           .shared_down = optional_weights(options.shared_down),
           .shared_logits = optional(options.shared_logits),
           .round_activations = options.round_activations != 0,
-          .constant_weights = options.constant_weights != 0};
+          .constant_weights = options.constant_weights != 0,
+          .batch_invariant = options.batch_invariant != 0};
 }
 
 GroupedLinearOptions grouped_options(const treadle_tensor* out,
@@ -58,7 +59,8 @@ GroupedLinearOptions grouped_options(const treadle_tensor* out,
   return {.out = required(out, "out"),
           .bias = optional(options.bias),
           .round_activations = options.round_activations != 0,
-          .constant_weights = options.constant_weights != 0};
+          .constant_weights = options.constant_weights != 0,
+          .batch_invariant = options.batch_invariant != 0};
 }
 
 }  // namespace

@@ -12,14 +12,16 @@ NormOptions norm_options(const treadle_tensor* out, const treadle_norm_options* 
           .bias = optional(options.bias),
           .residual = optional(options.residual),
           .sum = optional(options.sum),
-          .epsilon = options.epsilon};
+          .epsilon = options.epsilon,
+          .batch_invariant = options.batch_invariant != 0};
 }
 
 PoolOptions pool_options(const treadle_tensor* out, const treadle_pool_options* given) {
   const auto options = read_options<treadle_pool_options>(given, TREADLE_POOL_OPTIONS);
   return {.out = required(out, "out"),
           .pooling = pooling_of(options.pooling),
-          .normalize = options.normalize != 0};
+          .normalize = options.normalize != 0,
+          .batch_invariant = options.batch_invariant != 0};
 }
 
 SampleOptions sample_options(const treadle_tensor* out, const treadle_sample_options* given) {
@@ -43,7 +45,8 @@ SampleOptions sample_options(const treadle_tensor* out, const treadle_sample_opt
           .bias_values = optional(options.bias_values),
           .bias_starts = optional(options.bias_starts),
           .top_tokens = optional(options.top_tokens),
-          .top_logprobs = optional(options.top_logprobs)};
+          .top_logprobs = optional(options.top_logprobs),
+          .batch_invariant = options.batch_invariant != 0};
 }
 
 }  // namespace
@@ -143,7 +146,8 @@ treadle_status treadle_gated_delta_rule(const treadle_tensor* q, const treadle_t
                      required(state, "state"), stream_of(stream),
                      {.out = required(out, "out"),
                       .starts = optional(read.starts),
-                      .slots = optional(read.slots)});
+                      .slots = optional(read.slots),
+                      .batch_invariant = read.batch_invariant != 0});
   });
 }
 

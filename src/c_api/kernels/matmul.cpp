@@ -15,7 +15,8 @@ MatmulOptions treadle::c_api::matmul_options(const treadle_tensor* out,
           .beta = options.beta,
           .tf32 = options.tf32 != 0,
           .constant_weights = options.constant_weights != 0,
-          .round_activations = options.round_activations != 0};
+          .round_activations = options.round_activations != 0,
+          .batch_invariant = options.batch_invariant != 0};
 }
 
 treadle_status treadle_matmul(const treadle_tensor* a, const treadle_tensor* b,

@@ -46,7 +46,7 @@ Runner::Runner(Decoder decoder, const Profile& profile, const ModelOptions& opti
                              allowed_context(decoder_, options))),
       max_context_(std::min(allowed_context(decoder_, options), cache_.capacity_tokens())),
       batch_(cache_, limits(), max_context_, stream_),
-      sampler_(batch_, profile.max_batch, stream_.device()),
+      sampler_(batch_, profile.max_batch, stream_.device(), profile.batch_invariant),
       token_buckets_({16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512}, 128,
                      profile.max_step_tokens),
       sequence_buckets_({1, 16, 64}, profile.max_batch, profile.max_batch),

@@ -81,8 +81,11 @@ struct Sampler::Layout {
   std::int64_t end;
 };
 
-Sampler::Sampler(const Batch& batch, std::int64_t max_rows, Device device)
-    : batch_(batch), top_logprobs_(max_rows * kMaxTopLogprobs), top_(2 * top_logprobs_, device) {}
+Sampler::Sampler(const Batch& batch, std::int64_t max_rows, Device device, bool batch_invariant)
+    : batch_(batch),
+      batch_invariant_(batch_invariant),
+      top_logprobs_(max_rows * kMaxTopLogprobs),
+      top_(2 * top_logprobs_, device) {}
 
 void Sampler::choose(const Tensor& logits, const BatchShape& shape, bool draws,
                      Stream& stream) const {
@@ -183,6 +186,7 @@ void Sampler::choose_and_list(const Tensor& logits, const BatchShape& shape, std
     options.top_tokens = top_.view(0, listed).reshape({shape.rows, top});
     options.top_logprobs = top_.view(top_logprobs_, listed, DType::f32).reshape({shape.rows, top});
   }
+  options.batch_invariant = batch_invariant_;
   sample(logits, stream, options);
   batch_.fetch(shape, stream);
   if (top > 0) {

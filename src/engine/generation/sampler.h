@@ -29,7 +29,7 @@ struct SamplingNeeds {
 /// The const methods that take a stream are for any thread.
 class Sampler {
  public:
-  Sampler(const Batch& batch, std::int64_t max_rows, Device device);
+  Sampler(const Batch& batch, std::int64_t max_rows, Device device, bool batch_invariant);
 
   /// Chooses without lists, from logits [rows, vocabulary], and copies the choices to the host.
   void choose(const Tensor& logits, const BatchShape& shape, bool draws, Stream& stream) const;
@@ -53,6 +53,7 @@ class Sampler {
                        SampleOptions options, Stream& stream) const;
 
   const Batch& batch_;
+  bool batch_invariant_;
   /// The penalties and their lists. It grows as they do.
   StepWords lists_;
   Masks masks_;

@@ -24,6 +24,7 @@ class Attention final : public Mixer {
  public:
   Attention(const AttentionDescription& mixer, Weights& weights)
       : mixer_(mixer),
+        batch_invariant_(weights.batch_invariant()),
         q_norm_(mixer.q_norm.value_or(NormDescription()), weights),
         k_norm_(mixer.k_norm.value_or(NormDescription()), weights),
         v_norm_(mixer.v_norm.value_or(NormDescription()), weights) {
@@ -154,7 +155,8 @@ class Attention final : public Mixer {
                      .sinks = sinks_,
                      .k_scale = pages.k_scale,
                      .v_scale = pages.v_scale,
-                     .shared_prefixes = cache.shared_prefixes});
+                     .shared_prefixes = cache.shared_prefixes,
+                     .batch_invariant = batch_invariant_});
   }
 
   /// Whether encoder_attention(), which rotates by itself, has all that the layer needs.
@@ -173,7 +175,8 @@ class Attention final : public Mixer {
                         {.out = heads.out,
                          .frequencies = mixer_.rotation->frequencies,
                          .starts = inputs.starts,
-                         .max_len = inputs.max_length});
+                         .max_len = inputs.max_length,
+                         .batch_invariant = batch_invariant_});
       return;
     }
     if (q_norm_) {
@@ -192,10 +195,12 @@ class Attention final : public Mixer {
                .max_q_len = inputs.max_length,
                .max_kv_len = inputs.max_length,
                .sinks = sinks_,
-               .relative_bias = relative_bias_});
+               .relative_bias = relative_bias_,
+               .batch_invariant = batch_invariant_});
   }
 
   AttentionDescription mixer_;
+  bool batch_invariant_;
   Norm q_norm_;
   Norm k_norm_;
   Norm v_norm_;

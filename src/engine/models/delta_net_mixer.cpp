@@ -15,6 +15,7 @@ class DeltaNet final : public Mixer {
  public:
   DeltaNet(const DeltaNetDescription& net, Weights& weights)
       : net_(net),
+        batch_invariant_(weights.batch_invariant()),
         norm_(net.norm, weights),
         taps_(weights.load(net.name + ".conv1d.weight", {net.channels(), 1, net.taps}).squeeze(1)),
         step_biases_(weights.load_values(weights.read(net.name + ".dt_bias", {net.value_heads}))) {
@@ -57,7 +58,8 @@ class DeltaNet final : public Mixer {
     const Tensor mixed = gated_delta_rule(q, k, v, log_decay, beta, call.pages->recurrent, stream,
                                           {.out = scratch.take(net_.value_heads, net_.value_dim),
                                            .starts = cache.starts,
-                                           .slots = cache.state_slots});
+                                           .slots = cache.state_slots,
+                                           .batch_invariant = batch_invariant_});
     norm_.run(mixed, mixed, stream);
     elementwise(parts.z, by_key_head(call.out), stream,
                 {.function = Function::silu, .factor = by_key_head(mixed)});
@@ -104,6 +106,7 @@ class DeltaNet final : public Mixer {
   }
 
   DeltaNetDescription net_;
+  bool batch_invariant_;
   Norm norm_;
   Tensor taps_;
   /// log_decay = rates * softplus(a + step_biases).

@@ -46,7 +46,9 @@ Tensor PoolingHead::run(const LinearInput& states, const Tensor& starts, Pooling
   // A prefix is pooled as a sequence of its own, and its row is dropped.
   const std::int64_t pooled = starts.size(0) - 1;
   Tensor rows = pool(states.resolve(stream), starts, stream,
-                     {.out = state[0].slice(0, 0, pooled), .pooling = pooling})
+                     {.out = state[0].slice(0, 0, pooled),
+                      .pooling = pooling,
+                      .batch_invariant = batch_invariant_})
                     .slice(0, parts() - 1, pooled, parts());
   for (std::size_t index = 0; index < layers_.size(); ++index) {
     const Tensor out = state[index + 1].slice(0, 0, rows.size(0));

@@ -29,8 +29,9 @@ class LogitsHead {
 /// For embedding and reranking: pools each sequence into a row, and passes that through products.
 class PoolingHead {
  public:
-  explicit PoolingHead(std::int64_t hidden, bool skips_prefixes = false)
-      : hidden_(hidden), skips_prefixes_(skips_prefixes) {}
+  explicit PoolingHead(std::int64_t hidden, bool skips_prefixes = false,
+                       bool batch_invariant = false)
+      : hidden_(hidden), skips_prefixes_(skips_prefixes), batch_invariant_(batch_invariant) {}
 
   void add_layer(const DenseDescription& dense, Weights& weights);
   /// Whether each sequence has two entries in `starts`: where it starts, and where its pooling
@@ -56,6 +57,7 @@ class PoolingHead {
 
   std::int64_t hidden_;
   bool skips_prefixes_;
+  bool batch_invariant_;
   std::vector<Layer> layers_;
 };
 

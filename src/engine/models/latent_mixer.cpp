@@ -8,16 +8,11 @@
 namespace treadle::engine {
 namespace {
 
-/// For each head, x [tokens, heads, k] times its matrix of [heads, k, n].
-void multiply_heads(const Tensor& x, const Tensor& matrices, const Tensor& out, Stream& stream) {
-  matmul(x.transpose(0, 1), matrices, stream,
-         {.out = out.transpose(0, 1), .constant_weights = true});
-}
-
 class LatentAttention final : public Mixer {
  public:
   LatentAttention(const AttentionDescription& mixer, Weights& weights)
       : mixer_(mixer),
+        batch_invariant_(weights.batch_invariant()),
         latent_(*mixer.latent),
         query_dim_(latent_.key_dim + mixer.rotation->dim()),
         query_norm_(latent_.query_norm.value_or(NormDescription()), weights),
@@ -78,11 +73,21 @@ class LatentAttention final : public Mixer {
                      .q_starts = call.inputs.starts,
                      .k_scale = pages.k_scale,
                      .v_scale = pages.k_scale,
-                     .shared_prefixes = cache.shared_prefixes});
+                     .shared_prefixes = cache.shared_prefixes,
+                     .batch_invariant = batch_invariant_});
     multiply_heads(attended, to_values_, Columns(call.out).take(heads, latent_.value_dim), stream);
   }
 
  private:
+  /// For each head, x [tokens, heads, k] times its matrix of [heads, k, n].
+  void multiply_heads(const Tensor& x, const Tensor& matrices, const Tensor& out,
+                      Stream& stream) const {
+    matmul(x.transpose(0, 1), matrices, stream,
+           {.out = out.transpose(0, 1),
+            .constant_weights = true,
+            .batch_invariant = batch_invariant_});
+  }
+
   void turn(const MixerCall& call, const Tensor& x, const Tensor& out) const {
     const Rotation& rotation = *mixer_.rotation;
     rotate(x, call.inputs.positions, frequencies_, call.stream,
@@ -90,6 +95,7 @@ class LatentAttention final : public Mixer {
   }
 
   AttentionDescription mixer_;
+  bool batch_invariant_;
   LatentDescription latent_;
   std::int64_t query_dim_;
   Norm query_norm_;

@@ -26,7 +26,9 @@ bool can_use_in_place(const LinearDescription& linear, const Weights& weights) {
 }  // namespace
 
 Norm::Norm(const NormDescription& description, Weights& weights)
-    : kind(description.kind), epsilon(description.epsilon) {
+    : kind(description.kind),
+      epsilon(description.epsilon),
+      batch_invariant(weights.batch_invariant()) {
   if (kind == NormKind::none) {
     return;
   }
@@ -48,7 +50,8 @@ Norm::Norm(const NormDescription& description, Weights& weights)
 }
 
 Tensor Norm::run(const Tensor& x, const Tensor& out, Stream& stream) const {
-  const NormOptions options{.out = out, .bias = bias, .epsilon = epsilon};
+  const NormOptions options{
+      .out = out, .bias = bias, .epsilon = epsilon, .batch_invariant = batch_invariant};
   return kind == NormKind::rms ? rms_norm(x, weight, stream, options)
                                : layer_norm(x, weight, stream, options);
 }
@@ -58,7 +61,9 @@ void Table::gather(const Tensor& ids, Stream& stream, const GatherOptions& optio
 }
 
 Linear::Linear(const LinearDescription& description, Weights& weights)
-    : rows_(description.rows()), scale_(description.scale) {
+    : rows_(description.rows()),
+      scale_(description.scale),
+      batch_invariant_(weights.batch_invariant()) {
   const auto& parts = description.parts;
   const std::int64_t columns = description.columns;
   const bool has_bias = description.bias;
@@ -93,7 +98,7 @@ Linear::Linear(const LinearDescription& description, Weights& weights)
 
 Linear::Linear(const LinearDescription& description, const LinearDescription& partner,
                Weights& weights)
-    : rows_(description.rows()) {
+    : rows_(description.rows()), batch_invariant_(weights.batch_invariant()) {
   const LinearDescription::Part& part = description.parts.front();
   if (weights.is_quantized(part.name) != weights.is_quantized(partner.parts.front().name)) {
     products_.push_back({weights.load_widened(part, description.columns), {}});
@@ -123,8 +128,10 @@ LinearInput Linear::run_gated(const LinearInput& x, const Linear& gate, const Te
   const MatmulOptions options{.out = out,
                               .activation = activation,
                               .constant_weights = true,
-                              .round_activations = products_.front().rounds_activations};
-  if (rounding_weight() != nullptr && next.rounding_weight() != nullptr &&
+                              .round_activations = products_.front().rounds_activations,
+                              .batch_invariant = batch_invariant_};
+  // Whether rounded rows pass depends on how many there are.
+  if (!batch_invariant_ && rounding_weight() != nullptr && next.rounding_weight() != nullptr &&
       experimental::passes_rounded_rows(x.rows, *gate.rounding_weight(), *rounding_weight(), out,
                                         *next.rounding_weight())) {
     const bool fuses_norm = has_fusable_norm(x);
@@ -163,7 +170,8 @@ void Linear::multiply(const LinearInput& x, const Tensor& out, Activation activa
                                   .alpha = scale_,
                                   .beta = beta,
                                   .constant_weights = true,
-                                  .round_activations = product.rounds_activations};
+                                  .round_activations = product.rounds_activations,
+                                  .batch_invariant = batch_invariant_};
       if (x.is_rounded) {
         experimental::linear({input}, *rounding_weight(), stream, options);
       } else if (fuses_norm) {

@@ -21,6 +21,7 @@ struct Norm {
   Tensor weight;
   Tensor bias;
   float epsilon;
+  bool batch_invariant;
 };
 
 /// Rows that may have a norm still to be applied, so that a product can apply it in its own kernel.
@@ -86,6 +87,7 @@ class Linear {
 
   std::int64_t rows_;
   float scale_ = 1.0F;
+  bool batch_invariant_;
   std::vector<Product> products_;
 };
 

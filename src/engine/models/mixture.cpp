@@ -49,6 +49,7 @@ class Mixture final : public FeedForward {
     }
     options_.round_activations = weights.rounds_activations(experts.matrices(kUp).parts[0].name);
     options_.constant_weights = true;
+    options_.batch_invariant = weights.batch_invariant();
   }
 
   ScratchWidths scratch_widths() const override {

@@ -46,6 +46,9 @@ class Weights {
 
   Device device() const { return stream_.device(); }
   DType activations() const { return activations_; }
+  /// The option of that name, for the calls of every part that is then made with these weights.
+  bool batch_invariant() const { return batch_invariant_; }
+  void set_batch_invariant(bool is_wanted) { batch_invariant_ = is_wanted; }
   /// Of all that has been loaded.
   std::int64_t bytes() const { return bytes_; }
   /// Of those, the ones used where they are mapped. The system still counts their memory as free.
@@ -133,6 +136,7 @@ class Weights {
   Stream stream_;
   DType activations_;
   Quantization quantization_;
+  bool batch_invariant_ = false;
   std::set<WeightFormat> formats_;
   /// The bytes of each table that no product shares, by its stored name.
   std::map<std::string, std::int64_t> table_bytes_;

@@ -49,7 +49,8 @@ Constants shared_constants(const AttentionSpec& spec, const AttentionConfig& con
       .set("kTree", spec.tree.has_value())
       .set("kSharedPrefixes", config.prefix.has_value())
       .set("kMaskForm", static_cast<int>(config.mask.form))
-      .set("MaskElement", spec.mask ? spec.mask->dtype : DType::boolean);
+      .set("MaskElement", spec.mask ? spec.mask->dtype : DType::boolean)
+      .set_invariant(spec.batch_invariant());
 }
 
 class AttentionKernel final : public Kernel {

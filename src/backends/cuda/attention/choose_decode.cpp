@@ -1,4 +1,4 @@
-// Configurations of kernels/attention/decode.cu and hopper_wide_decode.cu.
+// Configurations of kernels/attention/decode.cu, decode_invariant.cu and hopper_wide_decode.cu.
 #include <algorithm>
 
 #include "backends/cuda/attention/choosers.h"
@@ -84,7 +84,7 @@ void size_partitions(const AttentionSpec& spec, DecodeConfig& config) {
   const auto runs_in = [&](int kib) {
     return std::max(kib * 1024 / (run_bytes(spec) * config.run_keys / kRunKeys), 1);
   };
-  const int runs_at_once = config.wide ? 1 : config.warps;
+  const int runs_at_once = config.wide || spec.batch_invariant() ? 1 : config.warps;
   config.sequence_cost = forced.integer_or("sequence_cost", runs_in(32));
   config.shortest_partition = forced.integer_or("shortest_partition", runs_at_once);
   config.widest_margin = forced.integer_or("widest_margin", runs_in(64));
@@ -140,9 +140,59 @@ void choose_partitions(const AttentionSpec& spec, const GpuInfo& gpu, std::int64
   config.blocks = groups * config.partitions;
 }
 
+int invariant_shared_bytes(const AttentionSpec& spec, const DecodeConfig& config) {
+  const DecodeLayout layout{shared_row_bytes(spec), config.warps,
+                            invariant_block_keys(spec) / kRunKeys};
+  return layout.bytes(partial_bytes(spec, config)) + 2 * partial_bytes(spec, config);
+}
+
+/// Every run of a split sequence needs a slot, and every graph has a workspace of its own. So there
+/// are fewer than the bounds allow: on an H100, for 128k keys of a model like Llama-3.1-8B.
+int invariant_slots(const AttentionSpec& spec, const GpuInfo& gpu, std::int64_t groups,
+                    const DecodeConfig& config) {
+  constexpr std::int64_t kBytesPerMultiprocessor = 288 * 1024;
+  const std::int64_t longest_line =
+      spec.batch * (ceil_div(spec.max_kv_len, config.run_keys) + 1 + config.sequence_cost);
+  const std::int64_t affordable =
+      kBytesPerMultiprocessor * gpu.multiprocessors / (groups * partial_bytes(spec, config));
+  const int slots =
+      spec.forced().integer_or("slots", static_cast<int>(std::min(longest_line, affordable)));
+  require(slots >= 0, "slots");
+  return slots;
+}
+
+DecodeConfig choose_invariant_decode(const AttentionSpec& spec, const GpuInfo& gpu, int q_len) {
+  const ForcedConfig& forced = spec.forced();
+  DecodeConfig config{.run_keys = invariant_block_keys(spec), .stages = 1};
+  const std::int64_t groups = size_row_tiles(spec, q_len, config);
+  const int blocks = forced.integer_or("blocks", spec.batch * groups > gpu.multiprocessors ? 2 : 1);
+  require(blocks >= 1 && blocks <= 8, "blocks");
+  constexpr int kBufferBytes = 128 * 1024;
+  const int warp_bytes = run_bytes(spec) * config.run_keys / kRunKeys;
+  config.warps = std::max(std::min(kBufferBytes / warp_bytes, 8) / blocks, 1);
+  while (config.warps > 1 && (invariant_shared_bytes(spec, config) > gpu.shared_bytes_per_block ||
+                              fitting_blocks(gpu, invariant_shared_bytes(spec, config)) < blocks)) {
+    --config.warps;
+  }
+  config.warps = forced.integer_or("warps", config.warps);
+  config.shared_bytes = invariant_shared_bytes(spec, config);
+  require(
+      config.warps >= 1 && config.warps <= 16 && config.shared_bytes <= gpu.shared_bytes_per_block,
+      "warps");
+  config.blocks_per_multiprocessor = std::min(blocks, fitting_blocks(gpu, config.shared_bytes));
+  choose_partitions(spec, gpu, groups, config);
+  config.separate_merge = config.partitions > 1;
+  config.slots = config.separate_merge ? invariant_slots(spec, gpu, groups, config) : 0;
+  return config;
+}
+
 }  // namespace
 
 bool decode_fits(const AttentionSpec& spec, const GpuInfo& gpu) {
+  if (spec.batch_invariant()) {
+    return invariant_shared_bytes(spec, {.warps = 1, .partial_rows = kDecodeRows}) <=
+           gpu.shared_bytes_per_block;
+  }
   const DecodeLayout smallest{shared_row_bytes(spec), 1, 1};
   return smallest.bytes(partial_bytes(spec, {.partial_rows = kDecodeRows})) <=
          gpu.shared_bytes_per_block;
@@ -164,6 +214,9 @@ DecodeConfig choose_wide_decode(const AttentionSpec& spec, const GpuInfo& gpu, i
 }
 
 DecodeConfig choose_decode(const AttentionSpec& spec, const GpuInfo& gpu, int q_len) {
+  if (spec.batch_invariant()) {
+    return choose_invariant_decode(spec, gpu, q_len);
+  }
   const ForcedConfig& forced = spec.forced();
   DecodeConfig config;
   const std::int64_t groups = size_row_tiles(spec, q_len, config);

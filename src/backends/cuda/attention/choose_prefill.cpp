@@ -72,7 +72,8 @@ bool tiles_are_equal(const AttentionSpec& spec) {
 /// The most blocks that are worth giving to one tile, by the rule of attention/hopper_splits.cuh.
 int most_useful_splits(const AttentionSpec& spec) {
   const double steps = static_cast<double>(spec.max_kv_len) / 128;
-  return static_cast<int>(std::clamp(std::sqrt(steps * kMergesPerStep), 1.0, 64.0));
+  return static_cast<int>(
+      std::clamp(std::sqrt(steps * kMergesPerStep), 1.0, spec.batch_invariant() ? 1.0 : 64.0));
 }
 
 /// More warpgroups hide more of the softmax, but make coarser tiles.
@@ -104,7 +105,7 @@ void choose_splits(const AttentionSpec& spec, const GpuInfo& gpu, HopperConfig& 
       ceil_div(spec.q_tokens, config.tile.tokens) * (spec.heads / config.tile.heads);
   const int forced = spec.forced().integer_or("splits", 0);
   if (config.math_warpgroups > kMostSplitWarpgroups || config.rotate_keys ||
-      (forced <= 0 && 2 * full_tiles > gpu.multiprocessors)) {
+      spec.batch_invariant() || (forced <= 0 && 2 * full_tiles > gpu.multiprocessors)) {
     return;
   }
   config.most_splits = forced > 0 ? forced : most_useful_splits(spec);
@@ -197,7 +198,8 @@ void share_registers(const AttentionSpec& spec, HopperConfig& config) {
   const int all = at_start * warpgroups;
   const int most = std::min(
       (all - kFewestRegisters * config.loader_warpgroups()) / config.math_warpgroups / 8 * 8, 256);
-  const int accumulators_and_weights = pad_head_dim(spec.value_dim) / 2 + config.keys * 3 / 4;
+  const int accumulators_and_weights =
+      pad_head_dim(spec.value_dim) / (spec.batch_invariant() ? 1 : 2) + config.keys * 3 / 4;
   const int others = goes_by_position(spec) ? 72 : 48;
   const auto wanted = static_cast<int>(round_up(accumulators_and_weights + others, 8));
   config.math_registers =
@@ -219,28 +221,33 @@ HopperConfig size_hopper(const AttentionSpec& spec, const GpuInfo& gpu, int rota
   config.rotate_keys = rotated_inside >= 2;
   // Only small heads, and loaders that merely start copies, leave registers for four warpgroups.
   const bool has_room = head_dim <= 64 && !config.rotate_queries;
-  const int most_warpgroups = has_room ? (config.gather || goes_by_position(spec) ? 3 : 4) : 2;
+  const int most_with_room =
+      (config.gather || goes_by_position(spec) ? 3 : 4) - (spec.batch_invariant() ? 1 : 0);
+  const int most_warpgroups = has_room ? most_with_room : 2;
   config.math_warpgroups =
       forced.integer_or("math_warpgroups", choose_math_warpgroups(spec, gpu, most_warpgroups));
   require(config.math_warpgroups >= 1 && config.math_warpgroups <= most_warpgroups,
           "math_warpgroups");
-  config.keys = forced.integer_or("keys", choose_block_keys(spec, config));
+  config.keys = spec.batch_invariant() ? invariant_block_keys(spec)
+                                       : forced.integer_or("keys", choose_block_keys(spec, config));
   require(spec.mask ? config.keys == 64 || config.keys == 128
                     : config.keys >= 16 && config.keys <= 256 && config.keys % 16 == 0,
           "keys");
   config.box_keys = static_cast<int>(std::gcd(spec.page_size, config.keys));
-  config.descends = spec.scores.alibi_stride && spec.window_right == 0;
+  config.descends = spec.scores.alibi_stride && spec.window_right == 0 && !spec.batch_invariant();
   // It costs registers, and a tile's first block cannot use it. Nor can scores that keep rising.
   const bool can_keep =
       spec.max_kv_len > config.keys && (!spec.scores.alibi_stride || config.descends);
-  config.keep_reference = forced.integer_or("keep_reference", can_keep ? 1 : 0) != 0;
+  config.keep_reference =
+      !spec.batch_invariant() && forced.integer_or("keep_reference", can_keep ? 1 : 0) != 0;
 
   config.tile = choose_tile(spec, gpu, 64 * config.math_warpgroups);
   config.span = config.rotate_keys ? choose_span(spec, gpu, config.tile) : config.tile;
   choose_splits(spec, gpu, config);
   // A tile of a single step is mostly latency, which a second block hides if the registers hold it.
   const bool fits_twice = config.math_warpgroups == 1 && head_dim <= 64 && config.keys <= 64 &&
-                          !config.rotate_queries && config.most_splits == 1;
+                          !config.rotate_queries && config.most_splits == 1 &&
+                          !spec.batch_invariant();
   config.blocks_per_multiprocessor = forced.integer_or("blocks", fits_twice ? 2 : 1);
   require(config.blocks_per_multiprocessor == 1 ||
               (config.blocks_per_multiprocessor == 2 && fits_twice),
@@ -267,15 +274,18 @@ PortableConfig size_portable(const AttentionSpec& spec, const GpuInfo& gpu, Mask
   // Wide rows take fewer keys, so that two blocks still fit a multiprocessor.
   const int f32_keys = head_dim > 128 ? 16 : 32;
   config.keys = is_f32 ? f32_keys : 64;
+  if (spec.batch_invariant()) {
+    config.keys = invariant_block_keys(spec);
+  }
   const auto shared_bytes = [&] {
     return PortableLayout{shared_row_bytes(spec), 16 * config.row_tiles * config.warps, config.keys}
         .bytes();
   };
   while (shared_bytes() > gpu.shared_bytes_per_block && config.warps > 1) {
-    (config.keys > 16 ? config.keys : config.warps) /= 2;
+    (config.keys > 16 && !spec.batch_invariant() ? config.keys : config.warps) /= 2;
   }
   config.warps = forced.integer_or("warps", config.warps);
-  config.keys = forced.integer_or("keys", config.keys);
+  config.keys = spec.batch_invariant() ? config.keys : forced.integer_or("keys", config.keys);
   require(config.row_tiles == 1 || config.row_tiles == 2, "row_tiles");
   require(config.warps >= 1 && config.warps <= 8 && config.keys >= 16 && config.keys % 16 == 0 &&
               config.keys % (4 * config.warps) == 0 &&
@@ -343,7 +353,7 @@ WidePrefillConfig choose_wide_prefill(const AttentionSpec& spec, const GpuInfo& 
 HopperConfig choose_hopper(const AttentionSpec& spec, const GpuInfo& gpu) {
   const bool turns_halves =
       spec.rotation && spec.rotation->dim == spec.head_dim && !spec.rotation->interleaved;
-  if (!turns_halves || gathers(spec)) {
+  if (!turns_halves || gathers(spec) || spec.batch_invariant()) {
     return size_hopper(spec, gpu, 0);
   }
   // With less than a wave of tiles there is nothing to hide a rotation behind, and a pass of its

@@ -26,6 +26,9 @@ inline int head_ratio(const AttentionSpec& spec) {
   return spec.heads / spec.kv_heads;
 }
 
+/// The keys in a block of every kernel, if the call is batch-invariant.
+int invariant_block_keys(const AttentionSpec& spec);
+
 RowBytes shared_row_bytes(const AttentionSpec& spec);
 /// As AttentionConfig::aligned.
 bool is_aligned(const AttentionSpec& spec);

@@ -41,6 +41,10 @@ Family choose_family(const AttentionSpec& spec, const GpuInfo& gpu) {
       spec.kv_format.dtype != spec.dtype || spec.forced().text("family") == "portable") {
     return Family::portable;
   }
+  // Wider values leave no registers for a block's own sums, and a staged mask is added earlier.
+  if (spec.batch_invariant() && (spec.value_dim > 128 || spec.mask)) {
+    return Family::portable;
+  }
   if (spec.value_dim > kWidestSlice) {
     return gathers(spec) ? Family::portable : Family::wide;
   }
@@ -79,6 +83,14 @@ void require(bool condition, const char* problem) {
   if (!condition) {
     fail_unsupported("attention: the forced config cannot serve this call: {}", problem);
   }
+}
+
+int invariant_block_keys(const AttentionSpec& spec) {
+  const int larger_dim = std::max(spec.head_dim, spec.value_dim);
+  if (spec.dtype == DType::f32) {
+    return larger_dim > 128 ? 16 : 32;
+  }
+  return larger_dim > kWidestSlice ? 32 : 64;
 }
 
 RowBytes shared_row_bytes(const AttentionSpec& spec) {

@@ -48,6 +48,7 @@ struct DecodeConfig {
   int widest_margin = 0;
   int longest_unsplit = 0;
   float merge_cost = 0;
+  int slots = 0;
   std::int64_t blocks = 0;
 };
 

@@ -1,5 +1,5 @@
-// Launches kernels/attention/decode.cu or hopper_wide_decode.cu, and then any kernel to which it
-// leaves the merging.
+// Launches kernels/attention/decode.cu, decode_invariant.cu or hopper_wide_decode.cu, and then any
+// kernel to which it leaves the merging.
 #include "backends/cuda/attention/run_map.h"
 #include "backends/cuda/attention/stage.h"
 #include "core/fail.h"
@@ -16,7 +16,8 @@ class DecodeStage final : public AttentionStage {
         dtype_(spec.kv_format.dtype),
         head_dim_(spec.head_dim),
         value_dim_(spec.value_dim),
-        partials_bytes_(std::int64_t{2} * config.blocks * config.partial_rows *
+        partials_bytes_((spec.batch_invariant() ? config.slots : 2 * config.partitions) *
+                        (config.blocks / config.partitions) * config.partial_rows *
                         partial_row_floats(spec.value_dim) * size_of(DType::f32)) {
     if (config.separate_merge) {
       compile_merge(device, spec, constants);
@@ -35,7 +36,10 @@ class DecodeStage final : public AttentionStage {
         .set("kStartsEarly", device.gpu().has_clusters())
         .set("kStages", config.stages)
         .set("kBlocksPerMultiprocessor", config.blocks_per_multiprocessor);
-    function_ = &device.compile("attention/decode.cu", "attention_decode", constants);
+    function_ = spec.batch_invariant()
+                    ? &device.compile("attention/decode_invariant.cu", "attention_decode_invariant",
+                                      constants)
+                    : &device.compile("attention/decode.cu", "attention_decode", constants);
   }
 
   std::int64_t workspace_bytes() const override {
@@ -70,6 +74,7 @@ class DecodeStage final : public AttentionStage {
         .widest_margin = config_.widest_margin,
         .longest_unsplit = config_.longest_unsplit,
         .merge_cost = config_.merge_cost,
+        .slots = config_.slots,
     };
     if (config_.bulk_copies) {
       const int box_keys = config_.wide ? config_.wide->box_keys : kRunKeys;
@@ -92,6 +97,10 @@ class DecodeStage final : public AttentionStage {
       merge_ = &device.compile("attention/hopper_wide_merge.cu", "attention_wide_merge", constants);
       merge_shape_ = {{config_.blocks, ceil_div(config_.partial_rows, WideMergeShape::kRows)},
                       {WideMergeShape::kRows * WideMergeShape::kRowThreads}};
+    } else if (spec.batch_invariant()) {
+      merge_ = &device.compile("attention/decode_fold.cu", "attention_decode_fold",
+                               Constants(constants).set("kRunKeys", config_.run_keys));
+      merge_shape_ = {{config_.blocks, config_.partial_rows}, {round_up(spec.value_dim, 32)}};
     } else {
       merge_ = &device.compile("attention/decode_merge.cu", "attention_decode_merge", constants);
       merge_shape_ = {{spec.batch * spec.kv_heads * config_.row_tiles, config_.partial_rows,

@@ -35,7 +35,8 @@ class GroupedKernel final : public Kernel {
     Product product{.a = matrix_of(grouped.x, grouped.rows, grouped.weight.k),
                     .b = matrix_of(grouped.weight),
                     .out = matrix_of(grouped.out, grouped.rows, grouped.weight.n),
-                    .activation = grouped.activation};
+                    .activation = grouped.activation,
+                    .batch_invariant = grouped.batch_invariant};
     Grouping grouping = grouped.grouping;
     add_matrices(grouped.weight, 0, grouping);
     if (grouped.up != nullptr) {

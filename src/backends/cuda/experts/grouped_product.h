@@ -20,6 +20,7 @@ struct GroupedProduct {
   const ExpertMatrices& weight;
   const ExpertMatrices* up = nullptr;
   Activation activation = Activation::none;
+  bool batch_invariant = false;
 };
 
 /// The most rows that a tile may have in a product of x with these matrices.

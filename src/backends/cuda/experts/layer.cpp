@@ -44,7 +44,8 @@ class Layer {
   Layer(CudaDevice& device, const ExpertsSpec& spec)
       : device_(device), spec_(spec), choices_(spec.tokens * spec.top_k) {
     const ChainRows x{{ExpertsSpec::kX}, spec.x};
-    const bool is_sorted = spec.forced().integer_or("sorted", has_few_choices() ? 0 : 1) != 0;
+    const bool is_sorted =
+        must_sort() || spec.forced().integer_or("sorted", has_few_choices() ? 0 : 1) != 0;
     const Source results = add_networks(spec.routed, true, is_sorted ? sort(x) : by_ids(x));
     const Source shared = spec.shared ? add_networks(*spec.shared, false, x) : Source{};
     chain_->add_kernel(
@@ -56,6 +57,16 @@ class Layer {
   KernelPtr kernel() const { return chain_; }
 
  private:
+  /// Without a sort, quantised weights go to a kernel whose warps divide k, and dense ones read x
+  /// as it lies, which may not suit the tensor cores.
+  bool must_sort() const {
+    const ExpertNetworks& routed = spec_.routed;
+    const bool is_aligned =
+        spec_.x.alignment == 16 && spec_.x.row_stride % 8 == 0 && spec_.hidden % 8 == 0;
+    return spec_.batch_invariant() &&
+           (routed.gate.quantized || routed.up.quantized || routed.down.quantized || !is_aligned);
+  }
+
   bool has_few_choices() const {
     return choices_ <= 64 && (spec_.tokens == 1 || choices_ <= spec_.experts / 8);
   }
@@ -139,7 +150,8 @@ class Layer {
         .out = out.layout,
         .weight = weight,
         .up = up,
-        .activation = up != nullptr ? spec_.activation : Activation::none};
+        .activation = up != nullptr ? spec_.activation : Activation::none,
+        .batch_invariant = spec_.batch_invariant()};
     product.grouping.shapes_gate = up != nullptr && shapes_gate(spec_);
     add_product(*chain_, device_, product, x.source, out.source, tiles_);
   }
@@ -202,7 +214,13 @@ KernelPtr prepare_grouped_linear(CudaDevice& device, const GroupedLinearSpec& sp
   chain->add_kernel(prepare_sort(device, spec, grouping),
                     {Source{GroupedLinearSpec::kStarts}, tiles, Source{}, Source{}, out});
   add_product(*chain, device,
-              {spec.forced(), grouping, {}, spec.rows, spec.x, spec.out, spec.weight},
+              {.forced = spec.forced(),
+               .grouping = grouping,
+               .rows = spec.rows,
+               .x = spec.x,
+               .out = spec.out,
+               .weight = spec.weight,
+               .batch_invariant = spec.batch_invariant()},
               {GroupedLinearSpec::kX}, out, tiles);
   return chain;
 }

@@ -178,7 +178,8 @@ bool takes_fp8_tensor_cores(const CudaDevice& device, const QuantizedMatmulSpec&
   const MatmulSpec& product = spec.product;
   const std::optional<std::string_view> route = product.forced().text("route");
   return spec.a_is_rounded || spec.rounds_out ||
-         (product.round_activations && fp8_can_serve(spec, device.gpu()) &&
+         (product.round_activations && !product.batch_invariant() &&
+          fp8_can_serve(spec, device.gpu()) &&
           (route ? route == "fp8" : product.m > kMostUnroundedRows));
 }
 

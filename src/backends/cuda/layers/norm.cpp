@@ -20,6 +20,7 @@ struct NormConfig {
   int threads = kWarpThreads;  ///< For one row.
   int items = 1;
   bool one_chunk = true;
+  bool aligned = true;  ///< Whether a vector is one access.
 };
 
 NormConfig choose_config(const NormSpec& spec) {
@@ -32,6 +33,12 @@ NormConfig choose_config(const NormSpec& spec) {
                       .fit(spec.residual)
                       .fit(spec.sum)
                       .elements();
+  if (spec.batch_invariant()) {
+    // The vectors set the order of the sum, so they may not follow the rows' alignment.
+    const int vector = VectorWidth(spec.width).fit(spec.x.dtype, 16).elements();
+    config.aligned = vector <= config.vector;
+    config.vector = vector;
+  }
   const std::int64_t vectors = spec.width / config.vector;
   if (vectors > kWarpThreads * kMaxItems) {
     config.threads = static_cast<int>(
@@ -73,7 +80,9 @@ KernelPtr prepare_norm(CudaDevice& device, const NormSpec& spec) {
       .set("kVector", config.vector)
       .set("kItems", config.items)
       .set("kOneChunk", config.one_chunk)
-      .set("kWarpPerRow", warp_per_row);
+      .set("kWarpPerRow", warp_per_row)
+      .set("kAligned", config.aligned)
+      .set_invariant(spec.batch_invariant());
 
   const int block_rows = warp_per_row ? kRowsOfWarps : 1;
   const std::int64_t blocks = ceil_div(spec.rows, block_rows);

@@ -27,7 +27,8 @@ Constants epilogue_constants(const Product& product, bool partial, int out_vecto
       .set("kHasBeta", product.beta != 0.0F && !partial)
       .set("kActivation", static_cast<int>(partial ? Activation::none : product.activation))
       .set("kPartial", partial)
-      .set("kOutVector", out_vector);
+      .set("kOutVector", out_vector)
+      .set_invariant(product.batch_invariant);
   return constants;
 }
 

@@ -28,11 +28,13 @@ void size_wide_ring(const MatmulChoice& choice, MatmulConfig& config, int weight
                     .stages = kMaxStages,
                     .splits = config.cluster_k,
                     .weight_matrices = product.weight_matrices(),
-                    .has_norm = product.norm_weight.has_value()};
+                    .has_norm = product.norm_weight.has_value(),
+                    .box_rows = config.box_rows};
   while (layout.bytes() > choice.gpu.shared_bytes_per_block) {
     --layout.stages;
   }
-  const std::int64_t wanted = ceil_div(weight_bytes, layout.slabs * config.tile_n * kRowBytes);
+  const std::int64_t wanted =
+      ceil_div(weight_bytes, layout.slabs * layout.weight_rows() * kRowBytes);
   layout.stages = choice.within("stages", std::min(wanted, block_steps), 2, layout.stages);
   config.stages = layout.stages;
   config.shared_bytes = layout.bytes();
@@ -62,6 +64,13 @@ MatmulConfig choose_hopper_wide(const MatmulChoice& choice) {
   config.tile_n = choice.one_of("tile_n", is_tall ? 128 : 64, {product.up ? 128 : 64, 128});
   config.tile_k = choice.one_of("tile_k", 128, {64, 128, 256});
   choice.cut_into_tiles(config);
+  config.box_rows = config.tile_n == kPanelRows && config.b.along_k
+                        ? choice.one_of("box_rows", kPanelRows, {16, 24, 32, 40, 48, 56, 64})
+                        : kPanelRows;
+  if (config.box_rows < kPanelRows) {
+    config.column_tiles = ceil_div(product.n(), config.box_rows);
+    config.work_items = config.column_tiles * product.batches();
+  }
 
   const std::int64_t steps = ceil_div(product.k(), config.tile_k);
   config.cluster_k = choice.within("cluster_k", wide_cluster(choice, config), 1,

@@ -228,8 +228,8 @@ std::string describe(const MatmulConfig& config) {
           config.cluster_k, config.splits, config.placed, config.stages, config.across,
           config.band_tiles);
     case MatmulKernel::hopper_wide:
-      return fmt::format("family=hopper,{},tile_k={},stages={},cluster_k={}", tile, config.tile_k,
-                         config.stages, config.cluster_k);
+      return fmt::format("family=hopper,{},box_rows={},tile_k={},stages={},cluster_k={}", tile,
+                         config.box_rows, config.tile_k, config.stages, config.cluster_k);
   }
   return {};
 }

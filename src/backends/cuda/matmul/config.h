@@ -71,6 +71,7 @@ struct MatmulConfig {
 
   // The hopper_wide kernel.
   bool early_start = false;
+  int box_rows = kPanelRows;
 
   int cluster_blocks() const { return cluster_m * cluster_n * cluster_k; }
 };

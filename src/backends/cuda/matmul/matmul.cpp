@@ -12,6 +12,7 @@
 #include "backends/cuda/matmul/arguments.h"
 #include "backends/cuda/matmul/config.h"
 #include "backends/cuda/matmul/finish.h"
+#include "backends/cuda/matmul/invariant.h"
 #include "backends/cuda/matmul/realigned_kernel.h"
 #include "backends/cuda/tensor_map.h"
 #include "core/integers.h"
@@ -77,6 +78,7 @@ Constants kernel_constants(const Product& product, const MatmulConfig& config) {
       break;
     case MatmulKernel::hopper_wide:
       constants.set("kCluster", config.cluster_k)
+          .set("kBoxRows", config.box_rows)
           .set("kConstantWeights", product.constant_weights)
           .set("kNorm", product.norm_weight.has_value())
           .set("kEarlyStart", config.early_start)
@@ -202,7 +204,8 @@ class Matmul final : public Kernel {
     shape_.grid.x *= is_wide || config_.output == TileOutput::reduced ? config_.work_items
                                                                       : persistent_clusters(gpu);
     shape_.dependent = !config_.placed;
-    const int weight_box_rows = is_wide ? kPanelRows : config_.tile_n / product_.weight_matrices();
+    const int weight_box_rows =
+        is_wide ? config_.box_rows : config_.tile_n / product_.weight_matrices();
     a_maps_ = {product_, product_.a, config_.a, config_.tile_m};
     b_maps_ = {product_, product_.b, config_.b, weight_box_rows};
     if (product_.up) {
@@ -260,8 +263,9 @@ KernelPtr prepare_matmul(CudaDevice& device, const MatmulSpec& spec) {
   const Realignment realignment =
       choose_realignment(Product::of(spec), device.gpu(), spec.forced());
   const Product& product = realignment.product;
-  KernelPtr kernel = std::make_shared<Matmul>(
-      device, product, choose_matmul_config(product, device.gpu(), spec.forced()));
+  const ForcedConfig& forced = choices_for_dense(product, device.gpu(), spec.forced());
+  KernelPtr kernel = std::make_shared<Matmul>(device, product,
+                                              choose_matmul_config(product, device.gpu(), forced));
   return realignment.copies.empty() ? kernel : with_copies_first(device, realignment, kernel);
 }
 

@@ -76,7 +76,8 @@ Product Product::as_given(const MatmulSpec& spec) {
   product.alpha = spec.alpha;
   product.beta = spec.beta;
   product.norm_epsilon = spec.norm_epsilon;
-  product.tf32 = spec.tf32;
+  product.tf32 = spec.tf32 && !spec.batch_invariant();
+  product.batch_invariant = spec.batch_invariant();
   product.constant_weights = spec.constant_weights;
   return product;
 }

@@ -58,6 +58,7 @@ struct Product {
   float norm_epsilon = 0.0F;
   bool tf32 = false;
   bool constant_weights = false;
+  bool batch_invariant = false;
   bool transposed = false;  ///< `a` is then the spec's b, and `b` its a.
 };
 

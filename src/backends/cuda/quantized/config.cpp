@@ -113,7 +113,8 @@ QuantizedKernel choose_quantized_kernel(const QuantizedChoice& choice) {
   const bool is_hopper = takes_hopper(choice.gpu, choice.forced) && choice.rows() < 1 << 30;
   if (const Grouping& grouping = choice.grouping) {
     if (grouping.source == RowSource::ids ||
-        (!is_hopper && grouping.tile_rows <= 16 && grouping.row_tiles <= kMaxRowTiles)) {
+        (!is_hopper && !choice.product.batch_invariant && grouping.tile_rows <= 16 &&
+         grouping.row_tiles <= kMaxRowTiles)) {
       return QuantizedKernel::skinny;
     }
     return is_hopper ? QuantizedKernel::hopper : QuantizedKernel::portable;

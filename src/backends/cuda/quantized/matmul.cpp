@@ -3,6 +3,7 @@
 
 #include "backends/cuda/matmul/arguments.h"
 #include "backends/cuda/matmul/finish.h"
+#include "backends/cuda/matmul/invariant.h"
 #include "backends/cuda/quantized/pass.h"
 #include "backends/cuda/quantized/quantized.h"
 
@@ -22,9 +23,11 @@ class QuantizedMatmul final : public Kernel {
       finish_.emplace(device, product, 1);
       product.up.reset();
     }
-    passes_.emplace_back(device, product, spec.weight, spec.product.forced(), finish_.has_value());
+    const ForcedConfig& forced =
+        choices_for_quantized(product, device.gpu(), spec.product.forced());
+    passes_.emplace_back(device, product, spec.weight, forced, finish_.has_value());
     if (finish_) {
-      passes_.emplace_back(device, product, *spec.up, spec.product.forced(), true);
+      passes_.emplace_back(device, product, *spec.up, forced, true);
     }
     passes_bytes_ =
         round_up(std::max(passes_.front().workspace_bytes(), passes_.back().workspace_bytes()),

@@ -34,7 +34,7 @@ std::optional<ChunkConfig> choose_chunks(const DeltaRuleSpec& spec, const GpuInf
   const bool suits = spec.dtype != DType::f32 && width.elements() == 8 && spec.key_dim % 16 == 0 &&
                      spec.value_dim % ChunkLayout::kWarpColumns == 0;
   const bool may_be_long = spec.sequences.tokens >= spec.sequences.batch + kLongestStepped;
-  if (!suits || forced.integer_or("chunks", may_be_long ? 1 : 0) == 0 ||
+  if (!suits || spec.batch_invariant() || forced.integer_or("chunks", may_be_long ? 1 : 0) == 0 ||
       spec.sequences.tokens <= kLongestStepped) {
     return std::nullopt;
   }
@@ -118,7 +118,8 @@ KernelPtr prepare_delta_rule(CudaDevice& device, const DeltaRuleSpec& spec) {
       .set("BetaElement", spec.beta.dtype)
       .set("kKeyDim", spec.key_dim)
       .set("kValueDim", spec.value_dim)
-      .set("kQueryScale", static_cast<float>(1 / std::sqrt(spec.key_dim)));
+      .set("kQueryScale", static_cast<float>(1 / std::sqrt(spec.key_dim)))
+      .set_invariant(spec.batch_invariant());
   if (!chunks) {
     auto kernel = std::make_shared<Launches>("chunks=0", bind);
     add_steps(device, spec, constants, params, *kernel);

@@ -189,7 +189,8 @@ class Schedule {
     begin_ = partition(params) * length_;
     end_ = min(begin_ + length_, length);
     // Blocks that have memory to themselves read a few partitions in the time that a merge takes.
-    const bool splits_pay = longest > min(int64_t{params.longest_unsplit}, 4 * length_);
+    const bool splits_pay = longest > min(int64_t{params.longest_unsplit}, 4 * length_) &&
+                            (!Config::kInvariant || length <= params.slots);
     margin_ = splits_pay ? min(int64_t{params.widest_margin}, length_ / 2) : longest;
   }
 

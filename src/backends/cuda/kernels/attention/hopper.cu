@@ -13,6 +13,8 @@
 // products. The steps run on across tiles: a tile's first scores go with the last values of the
 // tile before, whose rows are then stored while the other warpgroups keep the tensor cores busy.
 // That is what keeps short sequences fast.
+//
+// With kInvariant a block's weighted values have accumulators of their own (attention/softmax.cuh).
 #include "attention/hopper_bias.cuh"
 #include "attention/hopper_loader.cuh"
 #include "attention/output.cuh"
@@ -134,12 +136,16 @@ class MathWarpgroup {
       weigh_exactly();
     }
     pack_weights(weights_, scores_);
-    softmax_.correct(output_);
+    if constexpr (!Config::kInvariant) {
+      softmax_.correct(output_);
+    }
   }
 
   __device__ __forceinline__ void weigh_exactly() {
-    if (softmax_.update<Config::kKeepReference>(scores_, params_.problem.scale) &&
-        way_ == Way::exact) {
+    if constexpr (Config::kInvariant) {
+      softmax_.update_apart(scores_, params_.problem.scale);
+    } else if (softmax_.update<Config::kKeepReference>(scores_, params_.problem.scale) &&
+               way_ == Way::exact) {
       way_ = Way::short_way;
     }
   }
@@ -237,21 +243,43 @@ class MathWarpgroup {
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
-      wgmma_from_registers<Element, true>(output_, weights_[step],
+      wgmma_from_registers<Element, true>(Config::kInvariant ? block_output_ : output_,
+                                          weights_[step],
                                           values.advanced(16 * step * kPanelRowBytes),
-                                          step > 0 || output_has_begun_);
+                                          step > 0 || (output_has_begun_ && !Config::kInvariant));
     }
     wgmma_commit();
+    if constexpr (Config::kInvariant) {
+      folds_[0] = softmax_.folds[0];
+      folds_[1] = softmax_.folds[1];
+    }
   }
 
   __device__ __forceinline__ void finish_values(Block block) {
     wgmma_wait<0>();
-    fence_registers(output_);
+    fence_registers(Config::kInvariant ? block_output_ : output_);
     fence_registers(weights_);
     if (block.is_last_use) {
       warp_arrive(shared_.value_barriers.empty(block.position));
     }
+    if constexpr (Config::kInvariant) {
+      fold_block();
+    }
     output_has_begun_ = true;
+  }
+
+  /// As Fold does, but without multiplying by 1, which is what most blocks keep.
+  __device__ __forceinline__ void fold_block() {
+    if (__any_sync(kAllLanes, folds_[0].kept != 1.0F || folds_[1].kept != 1.0F)) {
+#pragma unroll
+      for (int i = 0; i < kOutputValues; ++i) {
+        output_[i] *= folds_[half_of(i)].kept;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kOutputValues; ++i) {
+      output_[i] = fmaf(block_output_[i], folds_[half_of(i)].added, output_[i]);
+    }
   }
 
   /// The one before the last notice read.
@@ -285,6 +313,12 @@ class MathWarpgroup {
     // keeps its descriptors in ordinary registers.
     __syncwarp();
     output_has_begun_ = false;
+    if constexpr (Config::kInvariant) {
+#pragma unroll
+      for (float& value : output_) {
+        value = 0.0F;
+      }
+    }
   }
 
   /// A third of the instructions of store_rows(), for when a warp's rows are whole tokens.
@@ -347,6 +381,9 @@ class MathWarpgroup {
   float scores_[kKeys / 2];
   unsigned weights_[kKeys / 16][4];
   float output_[kOutputValues] = {};
+  // With kInvariant, of the block whose values are being added.
+  float block_output_[kOutputValues];
+  Fold folds_[2];
 };
 
 extern "C" __global__ void __launch_bounds__((kLoaderWarps + kMathWarps) * kWarpSize,

@@ -179,6 +179,9 @@ struct SplitSequence {
   int32_t q_len;
   int32_t first_partition;
   int32_t splits;
+  // For attention/decode_fold.cu.
+  int32_t kv_len;
+  int32_t first_slot;  ///< Where the result of the run at key 0 lies, or would.
 };
 
 /// A block of attention/decode_merge.cu.
@@ -211,6 +214,9 @@ struct DecodeAttentionParams {
   int32_t widest_margin;
   int32_t longest_unsplit;
   float merge_cost;  ///< Of one split.
+  /// With kInvariant, `partials` has a slot for each step of the line: [slot, row group, row,
+  /// partial_row_floats()]. On a longer line, no sequence is split.
+  int32_t slots;
 };
 
 /// Some neighbouring sequences, and one split of the keys that they share.

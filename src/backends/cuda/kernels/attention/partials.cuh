@@ -158,6 +158,14 @@ class SplitResults {
   float* first_;
 };
 
+/// A row's result over one run of keys, with kInvariant.
+__device__ __forceinline__ float* slot_row(const DecodeAttentionParams& params, int slot, int group,
+                                           int row) {
+  return params.partials +
+         ((int64_t{slot} * params.row_groups.value + group) * params.partial_rows + row) *
+             kPartialWidth;
+}
+
 /// Whether this block is the last of `count` to have published its partial result.
 __device__ __forceinline__ bool arrives_last(int32_t* arrivals, int count) {
   __syncthreads();

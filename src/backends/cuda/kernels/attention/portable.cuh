@@ -20,7 +20,7 @@ static_assert(kKeys % kWarps == 0 && kWarpRows <= kWarpSize);
 
 constexpr PortableLayout kLayout{kRowBytes, kWarps* kWarpRows, kKeys};
 /// Blocks of keys start at a multiple of this.
-constexpr int kKeyAlignment = kMaskForm == MaskForm::packed ? kKeys : 16;
+constexpr int kKeyAlignment = kMaskForm == MaskForm::packed || Config::kInvariant ? kKeys : 16;
 
 using Attention = WarpAttention<kRowTiles, kKeys>;
 

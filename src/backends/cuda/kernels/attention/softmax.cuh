@@ -1,10 +1,25 @@
 // From scores to softmax weights, one block of keys at a time, on the fragments of
 // attention/scores.cuh.
+//
+// With kInvariant, all kernels take a row's keys in blocks of one size, which start at multiples of
+// it. A block's weights are relative to its own largest score, its weighted values are summed from
+// zero, and the blocks are then folded into the row's total from first to last. So blocks can be
+// computed anywhere, and one that the row does not see changes nothing.
 #pragma once
 
 #include "attention/scores.cuh"
 
 namespace treadle::backend::cuda {
+
+/// How a block's sum joins the total of those before it.
+struct Fold {
+  float kept;
+  float added;
+
+  __device__ __forceinline__ float operator()(float total, float part) const {
+    return fmaf(part, added, total * kept);
+  }
+};
 
 /// The softmax of one row over some of its keys: the weights are exponentials of scores less
 /// `reference`, and add up to `sum`. The reference is a scaled score near the largest,
@@ -23,6 +38,14 @@ struct RowSoftmax {
   /// What turns weights relative to `reference` into weights relative to `higher`.
   __device__ __forceinline__ float factor_to(float higher) const {
     return fast_exp2((reference - finite(higher)) * (kScaleFirst ? kLog2E : 1.0F));
+  }
+
+  /// Takes in the next block.
+  __device__ __forceinline__ Fold absorb(const RowSoftmax& block) {
+    const float higher = fmaxf(reference, block.reference);
+    const Fold fold{factor_to(higher), block.factor_to(higher)};
+    *this = {higher, fold(sum, block.sum)};
+    return fold;
   }
 
   /// Once it covers all the row's keys: what turns the weighted sum of stored values into the
@@ -68,9 +91,10 @@ struct OnlineSoftmax {
   static constexpr int kRiseBits = 15;
   static constexpr int kHeadroomBits = kSameType<Element, bf16> ? 48 : 0;
 
-  /// Until finish(), each sum covers only this thread's columns.
+  /// Until finish(), each sum covers only this thread's columns, unless kInvariant.
   RowSoftmax rows[2] = {RowSoftmax::of_no_keys(), RowSoftmax::of_no_keys()};
   float corrections[2];
+  Fold folds[2];
 
   /// Turns a block's scores into weights. What was accumulated before it then needs correct().
   /// With kBeforeTry it leaves the headroom, and returns whether try_update() is worth a call next.
@@ -82,7 +106,7 @@ struct OnlineSoftmax {
     for (int i = 4; i < kValues; ++i) {
       largest[i % 4] = fmaxf(largest[i % 4], scores[i]);
     }
-    float to_reference = kScaleFirst ? 1.0F : scale * kLog2E;
+    const float to_reference = kScaleFirst ? 1.0F : scale * kLog2E;
     float subtrahends[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -100,21 +124,39 @@ struct OnlineSoftmax {
     // huge scores it would overflow, so those are rounded just as the reference was.
     const bool are_moderate =
         __all_sync(kAllLanes, fmaxf(fabsf(rows[0].reference), fabsf(rows[1].reference)) < 0x1p12F);
+    float slopes[2] = {to_reference, to_reference};
     if (!kScaleFirst && !are_moderate) [[unlikely]] {
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        scores[i] = __fmul_rn(scores[i], to_reference);
+      for (int half = 0; half < 2; ++half) {
+        const bool keeps_its_way = Config::kInvariant && fabsf(rows[half].reference) < 0x1p12F;
+        const float factor = keeps_its_way ? 1.0F : to_reference;
+        slopes[half] = keeps_its_way ? to_reference : 1.0F;
+#pragma unroll
+        for (int i = 0; i < kValues; ++i) {
+          scores[i] = half_of(i) == half ? __fmul_rn(scores[i], factor) : scores[i];
+        }
       }
-      to_reference = 1.0F;
     }
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       const float subtrahend = subtrahends[half_of(i)];
       scores[i] = fast_exp2(kScaleFirst ? (scores[i] - subtrahend) * kLog2E
-                                        : fmaf(scores[i], to_reference, -subtrahend));
+                                        : fmaf(scores[i], slopes[half_of(i)], -subtrahend));
       rows[half_of(i)].sum += scores[i];
     }
     return kBeforeTry && are_moderate && !is_spread_widely(largest[0] - largest[1], scale);
+  }
+
+  /// In place of update(), with kInvariant. The block's weighted values then need `folds`.
+  template <int kValues>
+  __device__ __forceinline__ void update_apart(float (&scores)[kValues], float scale) {
+    OnlineSoftmax block;
+    block.update(scores, scale);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      folds[half] =
+          rows[half].absorb({block.rows[half].reference, warp_sum<4>(block.rows[half].sum)});
+    }
   }
 
   /// Whether try_update() would keep missing. `gap` lies between the largest of two sets of a row's
@@ -166,7 +208,7 @@ struct OnlineSoftmax {
 
   /// The whole row's softmax. A poisoned row comes out as NaN.
   __device__ __forceinline__ RowSoftmax finish(int half, bool poisoned) const {
-    const float sum = warp_sum<4>(rows[half].sum);
+    const float sum = Config::kInvariant ? rows[half].sum : warp_sum<4>(rows[half].sum);
     return {rows[half].reference, poisoned ? quiet_nan() : sum};
   }
 };

@@ -101,18 +101,29 @@ class WarpAttention {
     }
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
-      softmax[tile].update(scores_[tile], scale);
-      softmax[tile].correct(output[tile]);
+      if constexpr (Config::kInvariant) {
+        softmax[tile].update_apart(scores_[tile], scale);
+      } else {
+        softmax[tile].update(scores_[tile], scale);
+        softmax[tile].correct(output[tile]);
+      }
     }
   }
 
   __device__ __forceinline__ void accumulate(Values values) {
     if constexpr (kSameType<Element, float>) {
       accumulate_f32(values);
-    } else if constexpr (kScaledPools) {
-      accumulate_e4m3(values);
     } else {
-      accumulate_16_bit(values);
+      Weights weights;
+#pragma unroll
+      for (int tile = 0; tile < kRowTiles; ++tile) {
+        pack_weights(weights[tile], scores_[tile]);
+      }
+      if constexpr (Config::kInvariant) {
+        accumulate_apart(weights, values);
+      } else {
+        add_values(output, weights, values, 0);
+      }
     }
   }
 
@@ -128,6 +139,8 @@ class WarpAttention {
 
  private:
   static constexpr int kScores = kKeys / 2;
+  static constexpr int kValueGroups = kPaddedValueDim / 16;
+  using Weights = unsigned[kRowTiles][kKeys / 16][4];
 
   /// The accumulators of 8 columns.
   template <int kValues>
@@ -157,23 +170,50 @@ class WarpAttention {
     }
   }
 
-  __device__ __forceinline__ void accumulate_16_bit(Values value_rows) {
-    const auto values = value_rows.at(lane_index() % 16, lane_index() / 16);
-    unsigned weights[kRowTiles][kKeys / 16][4];
-#pragma unroll
-    for (int tile = 0; tile < kRowTiles; ++tile) {
-      pack_weights(weights[tile], scores_[tile]);
+  /// Adds the weighted values to `sums`, for its groups of 16 columns from `first_group` on.
+  template <int kValues>
+  static __device__ __forceinline__ void add_values(float (&sums)[kRowTiles][kValues],
+                                                    const Weights& weights, Values values,
+                                                    int first_group) {
+    if constexpr (kScaledPools) {
+      add_e4m3(sums, weights, values, first_group);
+    } else {
+      add_16_bit(sums, weights, values, first_group);
     }
+  }
+
+  /// The block's own sums take few registers, since they are folded two groups at a time.
+  __device__ __forceinline__ void accumulate_apart(const Weights& weights, Values values) {
+#pragma unroll
+    for (int group = 0; group < kValueGroups; group += 2) {
+      float sums[kRowTiles][16] = {};
+      add_values(sums, weights, values, group);
+#pragma unroll
+      for (int tile = 0; tile < kRowTiles; ++tile) {
+#pragma unroll
+        for (int i = 0; i < min(16, kOutputValues - 8 * group); ++i) {
+          float& total = output[tile][8 * group + i];
+          total = softmax[tile].folds[half_of(i)](total, sums[tile][i]);
+        }
+      }
+    }
+  }
+
+  template <int kValues>
+  static __device__ __forceinline__ void add_16_bit(float (&sums)[kRowTiles][kValues],
+                                                    const Weights& weights, Values value_rows,
+                                                    int first_group) {
+    const auto values = value_rows.at(lane_index() % 16, lane_index() / 16);
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
 #pragma unroll
-      for (int group = 0; group < kPaddedValueDim / 16; ++group) {
+      for (int group = 0; group < min(kValues / 8, kValueGroups - first_group); ++group) {
         unsigned v[4];
-        load_matrices<true>(v, values(16 * step, 2 * group));
+        load_matrices<true>(v, values(16 * step, 2 * (first_group + group)));
 #pragma unroll
         for (int tile = 0; tile < kRowTiles; ++tile) {
-          mma<Element>(fragment(output[tile], 2 * group), weights[tile][step], v[0], v[1]);
-          mma<Element>(fragment(output[tile], 2 * group + 1), weights[tile][step], v[2], v[3]);
+          mma<Element>(fragment(sums[tile], 2 * group), weights[tile][step], v[0], v[1]);
+          mma<Element>(fragment(sums[tile], 2 * group + 1), weights[tile][step], v[2], v[3]);
         }
       }
     }
@@ -216,20 +256,18 @@ class WarpAttention {
 
   /// A transposing load gives a lane two columns of two keys. So of each 16 columns, one fragment
   /// of the output gets the even ones and the next the odd ones, until restore_columns().
-  __device__ __forceinline__ void accumulate_e4m3(Values value_rows) {
+  template <int kValues>
+  static __device__ __forceinline__ void add_e4m3(float (&sums)[kRowTiles][kValues],
+                                                  const Weights& weights, Values value_rows,
+                                                  int first_group) {
     const auto values = value_rows.at(lane_index() % 16, lane_index() / 16);
-    unsigned weights[kRowTiles][kKeys / 16][4];
-#pragma unroll
-    for (int tile = 0; tile < kRowTiles; ++tile) {
-      pack_weights(weights[tile], scores_[tile]);
-    }
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
       unsigned codes[4];
 #pragma unroll
-      for (int group = 0; group < kPaddedValueDim / 16; ++group) {
+      for (int group = 0; group < min(kValues / 8, kValueGroups - first_group); ++group) {
         if (group % 2 == 0) {
-          load_matrices<true>(codes, values(16 * step, group));
+          load_matrices<true>(codes, values(16 * step, first_group + group));
         }
         const unsigned by_column[2] = {__byte_perm(codes[group % 2 * 2], 0, 0x3120),
                                        __byte_perm(codes[group % 2 * 2 + 1], 0, 0x3120)};
@@ -239,8 +277,7 @@ class WarpAttention {
                                  widen_e4m3_pair<Element>(by_column[1] >> 16 * parity)};
 #pragma unroll
           for (int tile = 0; tile < kRowTiles; ++tile) {
-            mma<Element>(fragment(output[tile], 2 * group + parity), weights[tile][step], v[0],
-                         v[1]);
+            mma<Element>(fragment(sums[tile], 2 * group + parity), weights[tile][step], v[0], v[1]);
           }
         }
       }
@@ -347,7 +384,9 @@ class WarpAttention {
       }
 #pragma unroll
       for (int i = 0; i < 4 * kRowTiles; ++i) {
-        output[i / 4][4 * group + i % 4] += large[i / 4][i % 4] + small[i / 4][i % 4];
+        float& total = output[i / 4][4 * group + i % 4];
+        const float sum = large[i / 4][i % 4] + small[i / 4][i % 4];
+        total = Config::kInvariant ? softmax[i / 4].folds[half_of(i)](total, sum) : total + sum;
       }
     }
   }

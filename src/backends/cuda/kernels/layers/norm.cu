@@ -17,6 +17,28 @@ constexpr int kItems = Config::kItems;
 template <typename Element>
 using Vector = Packed<Element, kVector>;
 
+template <typename Element>
+__device__ __forceinline__ Vector<Element> load_vector(const void* base, int64_t first) {
+  if constexpr (Config::kAligned) {
+    return Vector<Element>::load(base, first);
+  } else {
+    return Vector<Element>::from(
+        [&](int index) { return Packed<Element, 1>::load(base, first + index)[0]; });
+  }
+}
+
+template <typename Element, typename ValueAt>
+__device__ __forceinline__ void store_vector(void* base, int64_t first, const ValueAt& value_at) {
+  if constexpr (Config::kAligned) {
+    Vector<Element>::from(value_at).store(base, first);
+  } else {
+#pragma unroll
+    for (int index = 0; index < kVector; ++index) {
+      static_cast<Element*>(base)[first + index] = from_float<Element>(value_at(index));
+    }
+  }
+}
+
 /// Calls visit(item, column) for this thread's vectors of the chunk that starts at `start`.
 template <typename Visit>
 __device__ __forceinline__ void for_each_item(const NormParams& params, int64_t start,
@@ -50,14 +72,14 @@ struct Chunk {
 
   __device__ __forceinline__ void load(const NormParams& params, int64_t row, int64_t start) {
     for_each_item(params, start, [&](int item, int64_t column) {
-      x[item] = Vector<Config::X>::load(params.x, row * params.x_stride + column);
+      x[item] = load_vector<Config::X>(params.x, row * params.x_stride + column);
       if constexpr (Config::kHasResidual) {
         residual[item] =
-            Vector<Config::Residual>::load(params.residual, row * params.residual_stride + column);
+            load_vector<Config::Residual>(params.residual, row * params.residual_stride + column);
       }
-      weight[item] = Vector<Config::Weight>::load(params.weight, column);
+      weight[item] = load_vector<Config::Weight>(params.weight, column);
       if constexpr (Config::kHasBias) {
-        bias[item] = Vector<Config::Bias>::load(params.bias, column);
+        bias[item] = load_vector<Config::Bias>(params.bias, column);
       }
     });
   }
@@ -107,14 +129,13 @@ __device__ __forceinline__ void normalize_row(const NormParams& params, int64_t 
       chunk.load(params, row, start);
     }
     for_each_item(params, start, [&](int item, int64_t column) {
-      Vector<Config::Out>::from([&](int index) {
+      store_vector<Config::Out>(params.out, row * params.out_stride + column, [&](int index) {
         const float scaled = (chunk.value(item, index) - mean) * scale * chunk.weight[item][index];
         return Config::kHasBias ? scaled + chunk.bias[item][index] : scaled;
-      }).store(params.out, row * params.out_stride + column);
+      });
       if constexpr (Config::kHasSum) {
-        Vector<Config::Sum>::from([&](int index) {
-          return chunk.value(item, index);
-        }).store(params.sum, row * params.sum_stride + column);
+        store_vector<Config::Sum>(params.sum, row * params.sum_stride + column,
+                                  [&](int index) { return chunk.value(item, index); });
       }
     });
   });

@@ -70,8 +70,10 @@ struct WideLayout {
   int splits;
   int weight_matrices;
   bool has_norm;
+  int box_rows = kPanelRows;  ///< Those of a panel that are loaded.
 
-  constexpr int slab_bytes() const { return (tile_m + tile_n) * kRowBytes; }
+  constexpr int weight_rows() const { return tile_n / kPanelRows * box_rows; }
+  constexpr int slab_bytes() const { return (tile_m + weight_rows()) * kRowBytes; }
   constexpr int stage_bytes() const { return slabs * slab_bytes(); }
   constexpr int scale_bytes() const { return has_norm ? slabs * kRowBytes : 0; }
 
@@ -81,7 +83,10 @@ struct WideLayout {
   constexpr int own_passes() const { return (tile_m / pass_tokens() + splits - 1) / splits; }
   constexpr int pass_bytes() const { return weight_matrices * kWarpgroupThreads * 16; }
 
-  constexpr int scales_offset() const { return stages * stage_bytes(); }
+  /// Tensor cores read a whole panel, also of the ring's last slab.
+  constexpr int scales_offset() const {
+    return stages * stage_bytes() + (kPanelRows - box_rows) * kRowBytes;
+  }
   constexpr int inbox_offset() const { return scales_offset() + stages * scale_bytes(); }
   constexpr int squares_offset() const {
     return inbox_offset() + (splits > 1 ? splits * own_passes() * pass_bytes() : 0);

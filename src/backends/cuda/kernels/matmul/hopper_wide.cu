@@ -3,7 +3,8 @@
 //
 // The weights take the tensor core's M side, and the kTokens rows of a its N side. A block holds
 // kPanels panels of 64 weight rows: of b, or in the gated form half of b and half of up. The
-// kSplits blocks of a cluster share one such tile and divide k.
+// kSplits blocks of a cluster share one such tile and divide k. To make more tiles instead, one of
+// a single panel may have only kBoxRows of its rows; the sums of what lies behind them are dropped.
 //
 // Warpgroup 0 multiplies, and one thread of the last warp loads. A step is kSlabs times 64 values
 // of k, and kStages steps form a ring. For each stage, `full` counts the loader and its bytes, and
@@ -28,11 +29,14 @@ constexpr int kTokens = Config::kTileM;
 constexpr int kPanels = Config::kTileN / kPanelRows;
 constexpr int kOutPanels = kPanels / kWeightMatrices;
 constexpr int kOutColumns = kOutPanels * kPanelRows;
+constexpr int kBoxRows = Config::kBoxRows;
+constexpr int kStoredColumns = kOutPanels * kBoxRows;
 constexpr int kTileK = Config::kTileK;
 constexpr int kSlabs = kTileK / kPanelDepth;
 constexpr int kStages = Config::kStages;
 constexpr int kSplits = Config::kCluster;
 constexpr int kMathBarrier = 1;
+static_assert(kBoxRows == kPanelRows || (kPanels == 1 && Config::kBAlongK));
 static_assert(Config::kAAlongK || (kTokens == kPanelRows && !Config::kNorm));
 
 constexpr WideLayout kLayout{.tile_m = kTokens,
@@ -41,7 +45,8 @@ constexpr WideLayout kLayout{.tile_m = kTokens,
                              .stages = kStages,
                              .splits = kSplits,
                              .weight_matrices = kWeightMatrices,
-                             .has_norm = Config::kNorm};
+                             .has_norm = Config::kNorm,
+                             .box_rows = kBoxRows};
 constexpr int kSlabBytes = kLayout.slab_bytes();
 constexpr int kStageBytes = kLayout.stage_bytes();
 constexpr int kScaleBytes = kLayout.scale_bytes();
@@ -65,7 +70,7 @@ struct Layout {
   unsigned base = shared_base();
 
   __device__ unsigned weights(int stage, int slab, int panel) const {
-    return base + stage * kStageBytes + slab * kSlabBytes + panel * kPanelBytes;
+    return base + stage * kStageBytes + slab * kSlabBytes + panel * kBoxRows * kRowBytes;
   }
   __device__ unsigned tokens(int stage, int slab) const { return weights(stage, slab, kPanels); }
   __device__ unsigned scales(int stage) const { return base + kScalesOffset + stage * kScaleBytes; }
@@ -104,7 +109,7 @@ struct Share {
     const Work<unsigned> work(params, blockIdx.x / kSplits);
     batch = work.batch;
     rank = blockIdx.x % kSplits;
-    first_column = work.tile * kOutColumns;
+    first_column = work.tile * kStoredColumns;
     const auto all_steps = static_cast<unsigned>((params.k + kTileK - 1) / kTileK);
     const int first_step = all_steps * rank / kSplits;
     first_depth = first_step * kTileK;
@@ -120,11 +125,11 @@ __device__ __forceinline__ void load_operands(const HopperMatmulParams& maps, co
                                               const Share& share) {
   const MatmulParams& params = maps.product;
   const MappedOperand<Config::kAAlongK, kTokens> a(maps.a, params, params.a, params.m, share.batch);
-  const MappedOperand<Config::kBAlongK, kPanelRows> weights[2] = {
+  const MappedOperand<Config::kBAlongK, kBoxRows> weights[2] = {
       {maps.b, params, params.b, params.n, share.batch},
       {maps.up, params, params.up, params.n, share.batch}};
   const int slab_bytes =
-      a.bytes(0, kTokens) + kWeightMatrices * weights[0].bytes(share.first_column, kOutColumns);
+      a.bytes(0, kTokens) + kWeightMatrices * weights[0].bytes(share.first_column, kStoredColumns);
   const auto each_weight_box = [&](int step, auto visit) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
@@ -321,7 +326,9 @@ class Finisher {
   __device__ __forceinline__ Finisher(const MatmulParams& params, const Share& share)
       : params_(params),
         epilogue_(params, share.batch, 0),
-        column_(share.first_column + threadIdx.x % kRunsAcross * 4),
+        column_(threadIdx.x % kRunsAcross * 4 < kStoredColumns
+                    ? share.first_column + threadIdx.x % kRunsAcross * 4
+                    : params.n),
         first_token_(share.rank * kPassTokens + threadIdx.x / kRunsAcross) {}
 
   __device__ __forceinline__ void load_addends(int first_pass) {
