@@ -44,9 +44,15 @@ def _llama_config(shape: Row) -> dict[str, Any]:
 # `source` is a hub name, or a config's text for random weights. A model's rows follow one another.
 @lru_cache(maxsize=1)
 def _treadle_model(
-    source: str, device: str, cache_tokens: int, quantize: WeightFormat | None
+    source: str,
+    device: str,
+    cache_tokens: int,
+    quantize: WeightFormat | None,
+    batch_invariant: bool,
 ) -> treadle.Model:
     options: treadle.ModelOptions = {"reuse_prefixes": False, "cache_tokens": cache_tokens}
+    if batch_invariant:
+        options["batch_invariant"] = True
     if quantize:
         options["quantize"] = quantize
     # The largest models leave no room for the one before them.
@@ -155,7 +161,9 @@ def make_case(row: Row, device: str) -> EngineCase:
     prompts = [rng.choices(ids, k=row["context"]) for _ in range(row["batch"])]
 
     def own() -> Run:
-        model = _treadle_model(source, device, cache_tokens, shape.get("quantize"))
+        model = _treadle_model(
+            source, device, cache_tokens, shape.get("quantize"), shape.get("batch_invariant", False)
+        )
         if not is_random:
             _check_against_transformers(model, source, device)
         return _warmed(lambda: _time_treadle(model, prompts, steps))

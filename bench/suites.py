@@ -335,6 +335,7 @@ SUITES = {
             "transformers' generate",
         ),
         Suite("model-quantized", "Quantised decoders", "generation", "tok/s", baseline_only=True),
+        Suite("model-invariant", "Batch invariance", "generation", "tok/s", baseline_only=True),
         Suite("model-experts", "Mixtures of experts", "generation", "tok/s", baseline_only=True),
         Suite("model-families", "Qwen3.5 and Gemma 4", "generation", "tok/s", baseline_only=True),
         Suite(
@@ -384,6 +385,7 @@ def _phases(model: Row) -> list[Row]:
             "context": tokens,
             "decodes": decodes,
         }
+        | ({"relative_to": f"{model['relative_to']}/{name}"} if "relative_to" in model else {})
         for name, batch, tokens, decodes in phases
     ]
 

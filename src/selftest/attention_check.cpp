@@ -128,6 +128,7 @@ class AttentionFixture {
     options.sinks = data_.sinks.tensor();
     options.alibi_slopes = data_.alibi_slopes.tensor();
     options.relative_bias = data_.relative_bias.tensor();
+    options.batch_invariant = problem_.batch_invariant;
     return options;
   }
 

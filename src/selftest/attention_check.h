@@ -94,6 +94,7 @@ struct AttentionProblem {
   bool nan_neighbours = false;
   Fault fault = Fault::none;
   Call call = Call::planned;
+  bool batch_invariant = false;
 };
 
 std::int64_t multiply_adds(const AttentionProblem& problem);

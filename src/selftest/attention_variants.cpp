@@ -267,9 +267,37 @@ void add_random(Suite& suite, int seed) {
   add(suite, fmt::format("random/{}", seed), problem, lengths);
 }
 
+/// That the results are right. The cases under invariance/ show that they are the same.
+void add_invariant(Suite& suite) {
+  const std::pair<const char*, AttentionProblem> problems[] = {
+      {"", {.head_dim = 128}},
+      {"/window",
+       {.dtype = DType::f32,
+        .window = {100, 0},
+        .sinks = true,
+        .page_size = 4,
+        .drop_hidden_pages = true}},
+      {"/fp8", {.head_dim = 80, .pool_dtype = DType::e4m3, .pools = 2}}};
+  for (auto [name, problem] : problems) {
+    problem.batch_invariant = true;
+    add_paged(suite, fmt::format("invariant{}", name), problem);
+  }
+  using Fault = AttentionProblem::Fault;
+  for (const auto& [name, fault] : {std::pair("page", Fault::page_beyond_pool),
+                                    {"length", Fault::length_negative},
+                                    {"starts", Fault::q_starts_backwards}}) {
+    add(suite, fmt::format("invariant/bad_{}", name),
+        {.form = Form::ragged, .causal = true, .fault = fault, .batch_invariant = true},
+        {{1, 20}, {2, 3}, {2, 900}});
+  }
+}
+
 }  // namespace
 
 void add_attention_variants(Suite& suite) {
+  if (suite.device_kind != DeviceKind::metal) {
+    add_invariant(suite);
+  }
   add_scores(suite);
   add_head_sizes(suite);
   add_wide_heads(suite);

@@ -125,6 +125,7 @@ void add_elementwise_cases(Suite& suite);
 void add_append_cases(Suite& suite);
 void add_recurrent_cases(Suite& suite);
 void add_sample_cases(Suite& suite);
+void add_invariance_cases(Suite& suite);
 void add_runtime_cases(Suite& suite);
 
 }  // namespace treadle::selftest

@@ -74,6 +74,19 @@ void add_cpu_rounded(Suite& suite) {
              {{40, 90, 320}});
 }
 
+/// That the results are right. The cases under invariance/ show that they are the same.
+void add_invariant(Suite& suite) {
+  MatmulProblem problem = full_epilogue(Activation::gelu, Bias::column);
+  problem.batch_invariant = true;
+  add_shapes(suite, "invariant", problem, {kOneRow, {33, 5003, 328}, {3, 40, 9000}, kTiles});
+  add(suite, "invariant", {.a = {3, 5, 72}, .b = {3, 72, 40}, .batch_invariant = true});
+  add_shapes(suite, "invariant/int4",
+             {.form = Form::linear,
+              .b_kind = WeightKind{WeightFormat::int4, 128, GroupShift::zero_point},
+              .batch_invariant = true},
+             {{1, 72, 2304}, {70, 72, 2304}});
+}
+
 void add_layouts(Suite& suite) {
   const std::initializer_list<Shape> shapes = {kOneRow, {264, 1, 520}, kFewRows, kTiles};
   add_shapes(suite, "layout/nn", {}, shapes);
@@ -408,6 +421,9 @@ void add_matmul_cases(Suite& suite) {
   add_edges(suite);
   add_types(suite);
   add_layouts(suite);
+  if (suite.device_kind != DeviceKind::metal) {
+    add_invariant(suite);
+  }
   add_broadcasts(suite);
   add_epilogues(suite);
   add_large(suite);

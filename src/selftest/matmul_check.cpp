@@ -110,7 +110,8 @@ class MatmulFixture {
                 .beta = problem.beta,
                 .tf32 = problem.tf32,
                 .constant_weights = problem.constant_weights,
-                .round_activations = problem.round_activations};
+                .round_activations = problem.round_activations,
+                .batch_invariant = problem.batch_invariant};
     if (problem.constant_weights) {
       context.stream.synchronize();
     }

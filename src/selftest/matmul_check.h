@@ -43,6 +43,7 @@ struct MatmulProblem {
   /// Quantised weights, in the linear and gated forms. b_type is then a_type.
   std::optional<WeightKind> b_kind;
   std::optional<WeightKind> up_kind;
+  bool batch_invariant = false;
 };
 
 std::int64_t multiply_adds(const MatmulProblem& problem);

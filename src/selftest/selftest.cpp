@@ -80,6 +80,7 @@ std::vector<Case> select_cases(DeviceKind kind, const Options& options) {
   add_append_cases(suite);
   add_recurrent_cases(suite);
   add_sample_cases(suite);
+  add_invariance_cases(suite);
   add_runtime_cases(suite);
 
   std::vector<Case> selected;

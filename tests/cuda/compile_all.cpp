@@ -207,6 +207,8 @@ class Calls {
                      .relative_bias = tensor({8, 33}),
                      .tree_mask = tensor({4, 4}, boolean),
                      .shared_prefixes = true});
+    paged_attention(tensor({4, 8, 128}), {narrow, narrow, table, lengths}, stream_,
+                    {.batch_invariant = true});
     const Tensor x = tensor({1, 200, 8, 32});
     attention(x, x, x, stream_,
               {.causal = true, .alibi_slopes = per_head, .relative_bias = tensor({8, 33})});

@@ -28,12 +28,19 @@ AttentionShape shape_of(const AttentionSpec& spec) {
           .rotates = !spec.rotary_frequencies.empty()};
 }
 
+/// The prefill route sums a row's keys one after another, whatever its tile, and can serve any
+/// call.
+const ForcedConfig& choices_for(const AttentionSpec& spec) {
+  return spec.batch_invariant() ? spec.forced().with("route=prefill") : spec.forced();
+}
+
 class AttentionKernel final : public Kernel {
  public:
   explicit AttentionKernel(const AttentionSpec& spec)
       : spec_(spec),
         simd_(choose_simd(spec.forced())),
-        config_(choose_attention_config(shape_of(spec), describe_machine(simd_), spec.forced())),
+        config_(
+            choose_attention_config(shape_of(spec), describe_machine(simd_), choices_for(spec))),
         prefill_(spec, simd_, config_.tile_rows, config_.key_block),
         decode_(spec, config_),
         thread_floats_(

@@ -35,8 +35,13 @@ class PrefillAttention::Task {
       start_panel(panel);
     }
     const KeyRange keys = visible_keys();
-    for (int64_t first = keys.first; first < keys.end; first += plan_.key_block_) {
-      const KeyRange block{first, std::min(keys.end, first + plan_.key_block_)};
+    // With invariance, a row meets the same blocks in any tile.
+    const int64_t start =
+        keys.first -
+        (call_.spec.batch_invariant() && keys.size() > 0 ? keys.first % plan_.key_block_ : 0);
+    for (int64_t first = start; first < keys.end; first += plan_.key_block_) {
+      const KeyRange block{std::max(keys.first, first),
+                           std::min(keys.end, first + plan_.key_block_)};
       stage(KvPart::keys, block, scratch_ + plan_.keys_);
       if (!call_.spec.values_in_keys) {
         stage(KvPart::values, block, scratch_ + plan_.values_);

@@ -40,6 +40,19 @@ MatmulShape shape_of(const MatmulSpec& spec, bool b_is_packed) {
           .b_is_packed = b_is_packed};
 }
 
+/// One method and one set of cuts in k then serve any number of rows and threads. That is
+/// streaming, since tiles waste most of their work on a few rows; but packed weights are streamed
+/// in an order that depends on the rows.
+const ForcedConfig& choices_for(const MatmulSpec& spec, bool b_is_packed) {
+  if (!spec.batch_invariant()) {
+    return spec.forced();
+  }
+  constexpr int64_t kStreamedDepth = 4096;
+  return spec.forced().with(fmt::format(
+      "route={},transposed=0,splits=1,depth_block={}", b_is_packed ? "tiled" : "wide_gemv",
+      even_block(spec.k, b_is_packed ? kStripDepth : kStreamedDepth, 2 * kLineFloats)));
+}
+
 bool same_strides(const MatrixLayout& one, const MatrixLayout& other) {
   return one.batch_strides == other.batch_strides && one.row_stride == other.row_stride &&
          one.column_stride == other.column_stride;
@@ -104,7 +117,8 @@ MatmulPipeline::MatmulPipeline(const MatmulSpec& spec, const Operands& operands)
       operands_(operands),
       simd_(choose_simd(spec.forced())),
       config_(choose_matmul_config(shape_of(spec, operands.b_is_packed),
-                                   machine_for(simd_, operands.serial), spec.forced())),
+                                   machine_for(simd_, operands.serial),
+                                   choices_for(spec, operands.b_is_packed))),
       parts_(spec.up ? 2 : 1),
       rows_(config_.transposed ? spec.n : spec.m),
       columns_(config_.transposed ? spec.m : spec.n),
@@ -305,7 +319,7 @@ void MatmulPipeline::multiply_strips(const ProductBlock& block, int part, int64_
                                      const float* panels, float* sums, float* strip) const {
   const MatrixView left = block.left[part].from(0, start);
   const int64_t depth = std::min(config_.depth_block, block.depth - start);
-  const bool along_k = runs_along(left.column_stride, left.row_stride);
+  const bool along_k = spec_.batch_invariant() || runs_along(left.column_stride, left.row_stride);
   const bool in_place = left.dtype == DType::f32 && left.column_stride == 1;
   const int64_t strip_rows = along_k ? kTileRows : kCrossStripRows;
   const int64_t strip_depth = along_k ? kStripDepth : kCrossStripDepth;

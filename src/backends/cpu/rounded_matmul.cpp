@@ -112,8 +112,9 @@ bool may_round(const MatmulSpec& spec) {
 }  // namespace
 
 std::unique_ptr<RoundedPipeline> make_rounded_kernel(const MatmulSpec& spec, bool serial) {
-  if (!may_round(spec) || spec.k % kBlockDepth != 0 || !Bf16Kernel::reads(spec.b) ||
-      !Bf16Kernel::reads(spec.up.value_or(spec.b))) {
+  // A few rows are never rounded, so with invariance none are.
+  if (!may_round(spec) || spec.batch_invariant() || spec.k % kBlockDepth != 0 ||
+      !Bf16Kernel::reads(spec.b) || !Bf16Kernel::reads(spec.up.value_or(spec.b))) {
     return nullptr;
   }
   const Bf16Dots* const dots = choose_bf16_dots(spec.forced(), spec.m);

@@ -22,10 +22,15 @@ HWY_NOINLINE void multiply_row_tiles(const PanelProduct& product, int64_t first_
     const std::byte* const left = product.left + row * Tile::kRowBytes;
     for (int64_t column = 0; column < kPanelColumns; column += kTileVectors * kLanes) {
       float* const target = product.sums + row * stride + column;
+      const auto place = [&](int index) {
+        return target + index / kTileVectors * stride + index % kTileVectors * kLanes;
+      };
+      // Sums run on from panel to panel, and so have the bits that a product without panels gives.
       Vector sums[kRows][kTileVectors];
       TREADLE_UNROLL
       for (int index = 0; index < kRows * kTileVectors; ++index) {
-        sums[index / kTileVectors][index % kTileVectors] = hn::Zero(kFloats);
+        sums[index / kTileVectors][index % kTileVectors] =
+            product.accumulate ? load(place(index)) : hn::Zero(kFloats);
       }
       const std::byte* weights = product.panel + column * sizeof(float);
       int64_t block = 0;
@@ -37,9 +42,7 @@ HWY_NOINLINE void multiply_row_tiles(const PanelProduct& product, int64_t first_
       } while (++block < product.blocks);
       TREADLE_UNROLL
       for (int index = 0; index < kRows * kTileVectors; ++index) {
-        float* const place = target + index / kTileVectors * stride + index % kTileVectors * kLanes;
-        const Vector sum = sums[index / kTileVectors][index % kTileVectors];
-        store(product.accumulate ? hn::Add(load(place), sum) : sum, place);
+        store(sums[index / kTileVectors][index % kTileVectors], place(index));
       }
     }
   }
