@@ -85,7 +85,7 @@ class PagedSequence {
     std::vector<Piece> chunks;
     for (std::int64_t left = batch.sequences - 1; left >= 0; --left) {
       const std::int64_t count = batch.is_mixed && left > 0 ? 1 + left % 3 : batch.q_len;
-      const std::int64_t latest = left % 4 == 1 ? 150 : length_ - count;
+      const std::int64_t latest = left % 4 == 1 ? 100 : length_ - count;
       chunks.push_back(
           {left == 0 && is_at_end ? latest : context_.random.between(0, latest), count});
     }

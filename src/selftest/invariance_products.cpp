@@ -47,14 +47,14 @@ void compare_products(Context& context, const Problem& problem, const Pieces& pi
   const Array bias = Array::random(context, problem.x, {problem.n});
   const std::vector<float> old = context.random.values(kRows * problem.n);
   compare_pieces(kRows, pieces, [&](const Piece& piece) {
-    const Array out =
-        Array::input(context, problem.out, {piece.count, problem.n}, piece.of(old, problem.n));
+    Array out = Array::output(context, problem.out, {piece.count, problem.n});
     MatmulOptions options{.out = out.tensor(),
                           .tf32 = true,
                           .constant_weights = true,
                           .round_activations = problem.rounds,
                           .batch_invariant = batch_invariant};
     if (problem.form == Form::epilogue) {
+      out.assign(piece.of(old, problem.n));
       options.bias = bias.tensor();
       options.activation = Activation::gelu;
       options.alpha = 0.7F;
