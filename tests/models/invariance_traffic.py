@@ -45,13 +45,17 @@ def _draw_requests(rng: random.Random, vocabulary: int, count: int) -> list[tupl
     for number in range(count):
         own = rng.choices(range(vocabulary), k=rng.choice([1, 2, 9, 60, 200]))
         options = dict(max_tokens=rng.choice([1, 12, 70, 130]), temperature=0, logprobs=True)
+        opening = rng.choice(openings)
+        if number >= count - 6:
+            # These start together and outgrow the cache, so some are preempted.
+            opening, own, options["max_tokens"] = [], own[:9], 200
         if rng.random() < 0.5:
             options |= dict(temperature=0.9, top_p=0.95, seed=number)
         if rng.random() < 0.3:
             options |= dict(top_logprobs=20)
         if rng.random() < 0.2:
             options |= dict(repetition_penalty=1.2)
-        requests.append((rng.choice(openings) + own, options | dict(ignore_end_tokens=True)))
+        requests.append((opening + own, options | dict(ignore_end_tokens=True)))
     return requests
 
 
@@ -64,14 +68,14 @@ def generator_traffic(source: str | Path, device: str, seed: int = 0, **options:
     idle = load(source, device, reuse_prefixes=False, cache_tokens=1024, **options)
     step_tokens = rng.choice([37, 90])
     crowded = load(source, device, cache_tokens=896, max_step_tokens=step_tokens, **options)
-    requests = _draw_requests(rng, idle.info.vocabulary_size, 20)
+    requests = _draw_requests(rng, idle.info.vocabulary_size, 24)
     alone = [idle.generate(prompt, **settings) for prompt, settings in requests]
 
     tally = Tally()
     running = []
     for number, (prompt, settings) in enumerate(requests):
         running.append(crowded.submit(prompt, **settings))
-        if number % 7 == 6:
+        if number % 6 == 5:
             # This also lets the others get ahead of those that come next.
             found, expected = (model.logits(prompt).tobytes() for model in (crowded, idle))
             tally.compare(f"the logits of prompt {number}", found, expected)
