@@ -21,7 +21,7 @@ PEER_DECODE_STEPS = 16
 HUB_NAMES = {"SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 
-def _llama_config(shape: Row) -> dict[str, Any]:
+def llama_config(shape: Row) -> dict[str, Any]:
     return {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
@@ -84,9 +84,12 @@ def _check_against_transformers(model: treadle.Model, source: str, device: str) 
         raise WrongOutput(f"greedy tokens {tokens}, where transformers has {expected}")
 
 
-def _time_treadle(model: treadle.Model, prompts: list[list[int]], steps: int) -> float:
+def time_requests(
+    model: treadle.Model, prompts: list[list[int]], steps: int, **options: Any
+) -> float:
     """Seconds for a decode step of the whole batch, or with no steps for the prefill."""
-    submit = partial(model.submit, temperature=0, ignore_end_tokens=True)
+    settings: Any = {"temperature": 0, "ignore_end_tokens": True} | options
+    submit = partial(model.submit, **settings)
     begin = time.perf_counter()
     # The last request starts last. The others outlast it, so each of its steps has the full batch.
     others = [submit(prompt, max_tokens=2**20) for prompt in prompts[:-1]]
@@ -140,7 +143,7 @@ def _time_llama_bench(row: Row, steps: int) -> float:
     return float(report["avg_ns"]) * 1e-9 / max(steps, 1)
 
 
-def _warmed(run: Run) -> Run:
+def warmed(run: Run) -> Run:
     run()
     return run
 
@@ -150,7 +153,7 @@ def make_case(row: Row, device: str) -> EngineCase:
     shape = row["model"]
     is_random = "layers" in shape or "config" in shape
     if is_random:
-        source = json.dumps(shape.get("config") or _llama_config(shape))
+        source = json.dumps(shape.get("config") or llama_config(shape))
         cache_tokens = 2 * max(shape["prefill"], max(shape["decode_batches"]) * shape["context"])
         cache_tokens += max(shape["decode_batches"]) * 4 * GPU_DECODE_STEPS
     else:
@@ -166,13 +169,13 @@ def make_case(row: Row, device: str) -> EngineCase:
         )
         if not is_random:
             _check_against_transformers(model, source, device)
-        return _warmed(lambda: _time_treadle(model, prompts, steps))
+        return warmed(lambda: time_requests(model, prompts, steps))
 
     def transformers() -> Run:
         model = _transformers_model(source, device)
-        return _warmed(lambda: _time_transformers(model, prompts, min(steps, PEER_DECODE_STEPS)))
+        return warmed(lambda: _time_transformers(model, prompts, min(steps, PEER_DECODE_STEPS)))
 
     peers: dict[str, Callable[[], Run]] = {"transformers": transformers}
     if row.get("llama_bench") and not is_random:
-        peers["llama.cpp"] = lambda: _warmed(lambda: _time_llama_bench(row, steps))
+        peers["llama.cpp"] = lambda: warmed(lambda: _time_llama_bench(row, steps))
     return EngineCase(row["batch"] * (1 if steps else row["context"]), own, peers)

@@ -14,6 +14,7 @@ import struct
 import subprocess
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ SHAPES = {"llama-3.1-8b": (32, 4096, 14336, 32, 8), "tiny": (2, 128, 256, 4, 2)}
 VOCABULARY = 128256
 #: A prime, so that rows differ although the values repeat.
 DISTINCT_WEIGHTS = 16_777_213
+BF16_ONE = 0x3F80
 
 
 def extended_tokenizer(path: Path) -> Any:
@@ -45,22 +47,27 @@ def extended_tokenizer(path: Path) -> Any:
 
 
 def write_weights(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
-    header, end = {}, 0
+    header: dict[str, Any] = {}
+    end = 0
     for name, shape in shapes.items():
         start, end = end, end + 2 * math.prod(shape)
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
+    path.write_bytes(struct.pack("<Q", len(text)) + text)
     rng = np.random.default_rng(0)
-    values = (0.02 * rng.standard_normal(DISTINCT_WEIGHTS, np.float32)).view(np.uint16)[1::2].copy()
-    one = b"\x80\x3f"
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for shape in shapes.values():
-            if len(shape) == 1:
-                file.write(one * shape[0])
-            else:
-                np.resize(np.roll(values, rng.integers(len(values))), shape).tofile(file)
+    values = (0.02 * rng.standard_normal(DISTINCT_WEIGHTS, np.float32)).view(np.uint16)[1::2]
+    twice = np.tile(values, 2)
+    data = np.memmap(path, np.uint16, "r+", 8 + len(text), (end // 2,))
+
+    def fill(name: str, shift: int) -> None:
+        first, last = (offset // 2 for offset in header[name]["data_offsets"])
+        for start in range(first, last, DISTINCT_WEIGHTS):
+            part = data[start : min(start + DISTINCT_WEIGHTS, last)]
+            part[:] = BF16_ONE if len(shapes[name]) == 1 else twice[shift : shift + len(part)]
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(fill, shapes, rng.integers(DISTINCT_WEIGHTS, size=len(shapes))))
 
 
 def write_checkpoint(folder: Path, shape: str, tokenizer: Path) -> None:
@@ -136,6 +143,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--quantize")
     parser.add_argument("--cache-dtype")
+    parser.add_argument("--max-batch", type=int)
     parser.add_argument("--streams", type=int, default=512)
     parser.add_argument("--schema-streams", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=256, help="of each prompt, and each answer")
@@ -143,7 +151,7 @@ def main() -> None:
     if not (given.folder / "config.json").exists():
         write_checkpoint(given.folder, given.shape, given.tokenizer)
 
-    names = ["device", "quantize", "cache_dtype"]
+    names = ["device", "quantize", "cache_dtype", "max_batch"]
     options = {name: value for name in names if (value := getattr(given, name))}
     loads = {
         "streams": make_bodies(given.streams, given.tokens, given.tokens, False, 1000),

@@ -52,6 +52,7 @@ _BEST_INT4 = (("humming", "torch"), "the best of Humming and torch")
 _EAGER = (("transformers",), "transformers' torch code")
 _DEEPGEMM = (("deepgemm",), "DeepGEMM")
 _GROUPED_MM = (("torch",), "torch's grouped products")
+_NO_DRAFTS = (("plain",), "the same model without drafts")
 
 FEW_TOKENS = range(1, 65)
 MANY_TOKENS = range(65, 2**31)
@@ -338,6 +339,7 @@ SUITES = {
         Suite("model-invariant", "Batch invariance", "generation", "tok/s", baseline_only=True),
         Suite("model-experts", "Mixtures of experts", "generation", "tok/s", baseline_only=True),
         Suite("model-families", "Qwen3.5 and Gemma 4", "generation", "tok/s", baseline_only=True),
+        Suite("model-drafts", "Drafts", "drafts", "tok/s", *_NO_DRAFTS, charted=False),
         Suite(
             "embed",
             "Embedding 10,000 texts",
@@ -354,6 +356,15 @@ SUITES = {
             ("llama.cpp",),
             "llama.cpp",
             device="cpu",
+        ),
+        Suite(
+            "cpu-drafts",
+            "Drafts on the CPU",
+            "drafts",
+            "tok/s",
+            *_NO_DRAFTS,
+            device="cpu",
+            charted=False,
         ),
         Suite(
             "cpu-embed",

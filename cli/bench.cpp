@@ -1,5 +1,6 @@
 // treadle bench: prefill and decode speed, through the same calls that any user of Model makes.
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <filesystem>
 #include <fstream>
@@ -98,6 +99,9 @@ Model load(const BenchArguments& arguments) {
   } else if (!std::filesystem::is_directory(model.name, absent)) {
     config = named_config(model.name);
   }
+  if (config) {
+    model.options.draft = named_config(model.options.draft).value_or(model.options.draft);
+  }
   return config ? Model::with_random_weights(*config, prepare_options(model.options))
                 : load_model(model, ModelKind::generator);
 }
@@ -183,6 +187,12 @@ class Bench {
       others.push_back(start(context, model_.info().max_context));
     }
     Generation last = start(context, steps + 1);
+    // Otherwise the last would wait for the others to fill their whole contexts.
+    while (!last.wait(std::chrono::milliseconds(50))) {
+      if (model_.stats().preemptions != preemptions) {
+        fail_too_large(batch, context, steps);
+      }
+    }
     const Completion completion = last.result();
     bool was_full = std::ssize(completion.tokens) == steps + 1;
     for (Generation& other : others) {
@@ -214,6 +224,7 @@ class Bench {
     const ModelOptions& options = arguments_.model.options;
     const auto is_below_batch = [&](std::int64_t size) { return size > 0 && size < batch; };
     if (is_below_batch(options.max_batch) || is_below_batch(options.max_step_tokens) ||
+        context + arguments_.decode >= model_.info().max_context ||
         batch * (context + arguments_.decode) > model_.stats().cache_tokens) {
       fail_too_large(batch, context, arguments_.decode);
     }

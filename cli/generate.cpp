@@ -54,6 +54,10 @@ void describe(const Completion& completion, const GenerateOptions& options, Json
   json.add("text", completion.text).add("tokens", completion.tokens);
   json.add("finish_reason", to_string(completion.finish_reason));
   json.add("prompt_tokens", completion.prompt_tokens);
+  if (completion.drafted_tokens > 0) {
+    json.add("drafted_tokens", completion.drafted_tokens);
+    json.add("accepted_tokens", completion.accepted_tokens);
+  }
   if (options.logprobs || options.top_logprobs > 0) {
     json.add("logprobs", completion.logprobs);
   }
@@ -100,6 +104,10 @@ void report(const Model& model, const Completion& completion, const GenerateOpti
   note(fmt::format("{} tokens at {:.1f} tokens/s, after a prompt of {} in {:.2f} s, on {}", tokens,
                    rate, completion.prompt_tokens, completion.prefill_seconds,
                    model.device().info().name));
+  if (completion.drafted_tokens > 0) {
+    note(fmt::format("{} of {} drafts were accepted", completion.accepted_tokens,
+                     completion.drafted_tokens));
+  }
 }
 
 /// Prints the text as it comes, and a line end. An interrupt cancels the rest.

@@ -186,6 +186,12 @@ void add_engine_sizes(CLI::App& command, ModelOptions& options) {
   add_count(command, "--max-batch", options.max_batch, 1, "The most sequences in one step");
   add_count(command, "--max-step-tokens", options.max_step_tokens, 1,
             "The most tokens in one step");
+  command
+      .add_option("--draft", options.draft,
+                  "Guess tokens ahead, from each request's own text or with a small model")
+      ->type_name("lookup|MODEL");
+  add_count(command, "--max-drafts", options.max_drafts, 1,
+            "The most guesses for a sequence in one step");
 }
 
 void add_input(CLI::App& command, InputArguments& input) {

@@ -25,7 +25,7 @@ endforeach()
 
 treadle_optimise_only(treadle_kernels "/src/(core|backends/cpu)/")
 if(TREADLE_BUILD_FUZZERS)
-  treadle_optimise_only(treadle_engine "/(support|template|tokenizer)/")
+  treadle_optimise_only(treadle_engine "/(support|template|text|tokenizer)/")
 else()
   target_compile_options(treadle_engine PRIVATE -O0)
 endif()

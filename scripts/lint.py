@@ -38,12 +38,9 @@ LAYERS = [
     ("src/ops/", rf"{SEAM}|runtime/.*"),
     ("src/selftest/", rf"{KERNEL_API}|{HEADER_ONLY_CORE}"),
     ("src/c_api/", rf"treadle/.*|{HEADER_ONLY_CORE}|c_api/[^/]*"),
-    ("src/engine/", rf"treadle/.*|{HEADER_ONLY_CORE}|core/embedded_file\.h|engine/.*"),
-    (
-        "src/server/",
-        rf"treadle/.*|{HEADER_ONLY_CORE}|core/embedded_file\.h|engine/support/json\.h"
-        r"|engine/tokenizer/token_bytes\.h",
-    ),
+    ("src/text/", rf"treadle/.*|{HEADER_ONLY_CORE}"),
+    ("src/engine/", rf"treadle/.*|{HEADER_ONLY_CORE}|core/embedded_file\.h|text/.*|engine/.*"),
+    ("src/server/", rf"treadle/.*|{HEADER_ONLY_CORE}|core/embedded_file\.h|text/.*"),
     ("cli/", rf"treadle/.*|{HEADER_ONLY_CORE}|selftest/selftest\.h|server/server\.h"),
     ("python/", rf"treadle/.*|{HEADER_ONLY_CORE}"),
     ("examples/", r"treadle/.*"),

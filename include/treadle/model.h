@@ -63,6 +63,12 @@ struct ModelOptions {
   /// Gives a request's logits, or a text's embedding, the same bits whatever runs beside it, and
   /// however its tokens were computed. See docs/invariance.md.
   bool batch_invariant = false;
+  /// Where a generator gets drafts, which are guesses at its next tokens that one step verifies:
+  /// "lookup" for each request's own text, or the name of a small model with the same vocabulary.
+  /// With Model::with_random_weights(), that may be a config.json's text too.
+  std::string draft{};
+  /// The most drafts for one sequence in one step, up to 63.
+  std::int64_t max_drafts = 0;
 };
 
 /// Which of submit() and generate(), embed() and rerank() a model serves.
@@ -109,6 +115,8 @@ struct ModelStats {
   std::int64_t steps = 0;
   std::int64_t preemptions = 0;
   std::int64_t recorded_graphs = 0;  ///< Does not grow after warm_up().
+  std::int64_t drafted_tokens = 0;   ///< As in Completion.
+  std::int64_t accepted_tokens = 0;
 };
 
 struct Message {
@@ -209,6 +217,9 @@ struct Completion {
   double decode_seconds = 0;
   /// If asked for: at each token's position, the likeliest tokens, likeliest first.
   std::vector<std::vector<TokenLogprob>> top_logprobs{};
+  /// The drafts that have been verified for the request so far, and those that became its tokens.
+  std::int64_t drafted_tokens = 0;
+  std::int64_t accepted_tokens = 0;
 };
 
 /// A request that runs in the background, and keeps its model alive. Destroying it cancels it.

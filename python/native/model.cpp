@@ -59,6 +59,8 @@ ModelOptions model_options(const nb::dict& keywords) {
   arguments.read("quantize_group_size", options.quantize_group_size);
   arguments.read("round_activations", options.round_activations);
   arguments.read("batch_invariant", options.batch_invariant);
+  arguments.read("draft", options.draft);
+  arguments.read("max_drafts", options.max_drafts);
   options.on_download = calling(arguments.take("on_download"));
   arguments.refuse_unknown();
   return options;
@@ -171,6 +173,8 @@ nb::dict read_stats(const Model& model) {
   fields["steps"] = stats.steps;
   fields["preemptions"] = stats.preemptions;
   fields["recorded_graphs"] = stats.recorded_graphs;
+  fields["drafted_tokens"] = stats.drafted_tokens;
+  fields["accepted_tokens"] = stats.accepted_tokens;
   return fields;
 }
 
@@ -257,7 +261,8 @@ nb::tuple to_tuple(const Completion& completion) {
   }
   return nb::make_tuple(completion.text, completion.tokens, completion.logprobs, reason,
                         completion.prompt_tokens, completion.cached_tokens,
-                        completion.prefill_seconds, completion.decode_seconds, top_logprobs);
+                        completion.prefill_seconds, completion.decode_seconds, top_logprobs,
+                        completion.drafted_tokens, completion.accepted_tokens);
 }
 
 nb::object logits(Model& model, nb::handle given, nb::handle on_progress) {

@@ -29,6 +29,9 @@ class Completion:
     decode_seconds: float
     #: If asked for: at each position, the likeliest tokens' log-probabilities, likeliest first.
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    #: The drafts that have been verified for the request so far, and those that became its tokens.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     def __str__(self) -> str:
         return self.text

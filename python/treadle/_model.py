@@ -55,6 +55,11 @@ class ModelOptions(TypedDict, total=False):
     cache_dtype: str | None
     #: Gives a request's logits, or a text's embedding, the same bits whatever runs beside it.
     batch_invariant: bool
+    #: Where guesses at the next tokens come from: "lookup" for each request's own text, or a small
+    #: model with the same vocabulary. With `Model.with_random_weights`, that may be a config.
+    draft: str | os.PathLike[str] | Mapping[str, Any] | None
+    #: The most drafts for one sequence in one step.
+    max_drafts: int | None
 
 
 class ChatOptions(TypedDict, total=False):
@@ -171,6 +176,8 @@ class ModelStats:
     preemptions: int
     #: Does not grow after `Model.warm_up`.
     recorded_graphs: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 def _texts(texts: str | Iterable[str]) -> tuple[str, ...]:
@@ -223,11 +230,18 @@ def _dtype_name(dtype: str) -> str | None:
     return None if name == "auto" else name
 
 
+def _draft_name(draft: object) -> object:
+    if isinstance(draft, Mapping):
+        return json.dumps(dict(draft))
+    return os.fspath(draft) if isinstance(draft, os.PathLike) else draft
+
+
 def _model_options(device: str, dtype: str, options: ModelOptions) -> dict[str, Any]:
     _check_names("Model", options, ModelOptions)
     need_engine("Model")
     return {
         **options,
+        "draft": _draft_name(options.get("draft")),
         "device": str(device),
         "dtype": _dtype_name(dtype),
         "cache_dtype": _dtype_name(options.get("cache_dtype") or "auto"),

@@ -2,7 +2,7 @@
 add_library(treadle_engine)
 add_library(treadle::engine ALIAS treadle_engine)
 treadle_configure_library(treadle_engine engine)
-treadle_add_folders(treadle_engine . ../c_api/engine)
+treadle_add_folders(treadle_engine . ../c_api/engine ../text)
 target_link_libraries(
   treadle_engine
   PUBLIC treadle::kernels

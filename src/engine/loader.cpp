@@ -110,14 +110,135 @@ struct Blueprint {
   Pipeline pipeline;
 };
 
+/// A model's checkpoint, as far as it is read before its weights are fetched.
+struct OpenModel {
+  OpenModel(const std::string& name, const ModelOptions& options)
+      : name(name), checkpoint(open_checkpoint(name, options)), blueprint(*checkpoint, options) {
+    // The config may be wrong about the weights' type, so this first check assumes the smallest.
+    blueprint.check_fits(name, DType::bf16);
+  }
+
+  /// Sets `info` by the weights' type.
+  std::unique_ptr<Weights> read_weights(ModelInfo& info) const {
+    const StoredTensors tensors = checkpoint->tensors({});
+    const DType stored = main_type(tensors);
+    blueprint.check_fits(name, stored);
+    info = blueprint.info(stored);
+    return Weights::from_checkpoint(as_described(tensors, blueprint.description),
+                                    blueprint.description.spellings, blueprint.device, info.dtype,
+                                    blueprint.quantization);
+  }
+
+  std::string name;
+  std::unique_ptr<Checkpoint> checkpoint;
+  Blueprint blueprint;
+};
+
+Blueprint random_blueprint(const Json& config, const ModelOptions& options) {
+  const auto find_nothing = [](std::string_view) { return std::optional<Json>(); };
+  ModelDescription description = describe_model(config);
+  if (!description.unembedding) {
+    fail_unsupported("random weights are for decoders, but the config is an encoder's");
+  }
+  if (description.first_experts() != nullptr) {
+    // Random layers make all tokens' states alike, and so their experts. With embeddings that
+    // outweigh the layers, tokens choose evenly.
+    description.input.scale = 1024;
+  }
+  return {config, std::move(description), read_scheme_rule(config, find_nothing), options};
+}
+
+std::unique_ptr<Weights> random_weights(const Json& config, const Blueprint& blueprint,
+                                        const std::string& name, ModelInfo& info) {
+  const DType stored = read_stored_type(config);
+  blueprint.check_fits(name, stored);
+  info = blueprint.info(stored);
+  return Weights::random(blueprint.device, stored, info.dtype, blueprint.quantization);
+}
+
+/// With tokenizers, the models' tables may differ in their rows of padding.
+void check_same_vocabulary(const std::string& name, const Blueprint& draft,
+                           const std::optional<Tokenizer>& draft_tokenizer, const Blueprint& model,
+                           const std::optional<Tokenizer>& tokenizer) {
+  const bool spells = draft_tokenizer && tokenizer;
+  const std::int64_t draft_size =
+      spells ? draft_tokenizer->vocabulary_size() : draft.description.input.tokens.rows;
+  const std::int64_t size =
+      spells ? tokenizer->vocabulary_size() : model.description.input.tokens.rows;
+  if (draft_size != size) {
+    fail_invalid("the draft model {} has another vocabulary: {} tokens, where the model has {}",
+                 name, draft_size, size);
+  }
+  for (std::int32_t id = 0; spells && id < size; ++id) {
+    if (draft_tokenizer->id_to_token(id) != tokenizer->id_to_token(id)) {
+      fail_invalid("the draft model {} has another vocabulary: its token {} is {:?}, not {:?}",
+                   name, id, draft_tokenizer->id_to_token(id).value_or(""),
+                   tokenizer->id_to_token(id).value_or(""));
+    }
+  }
+}
+
+struct DraftModel {
+  Decoder decoder;
+  ModelInfo info;
+};
+
+/// The small model that `options` name, if they do. Only one with random weights may have a config.
+std::optional<DraftModel> load_draft_model(const Blueprint& model,
+                                           const std::optional<Tokenizer>& tokenizer,
+                                           const ModelOptions& options, bool may_be_config) {
+  if (options.draft.empty() || options.draft == "lookup") {
+    return std::nullopt;
+  }
+  const ModelOptions own{.device = model.device.info().name,
+                         .dtype = options.dtype,
+                         .on_download = options.on_download,
+                         .cache_dtype = options.cache_dtype};
+  const auto build = [](const Blueprint& blueprint, Weights& weights, ModelInfo& info) {
+    Decoder decoder(blueprint.description, weights, info.cache_dtype);
+    weights.describe(info);
+    return DraftModel{std::move(decoder), info};
+  };
+  ModelInfo info;
+  if (may_be_config && options.draft.starts_with('{')) {
+    const std::string name = "with random weights";
+    const Json config = Json::parse(options.draft, "the draft's config.json");
+    const Blueprint blueprint = random_blueprint(config, own);
+    check_same_vocabulary(name, blueprint, {}, model, {});
+    return build(blueprint, *random_weights(config, blueprint, "the draft model " + name, info),
+                 info);
+  }
+  const OpenModel opened(options.draft, own);
+  if (!opened.blueprint.generates()) {
+    fail_invalid("the draft model {} cannot generate: it is a {} model", opened.name,
+                 opened.blueprint.architecture);
+  }
+  check_same_vocabulary(opened.name, opened.blueprint, opened.checkpoint->find_tokenizer(), model,
+                        tokenizer);
+  DraftModel draft = build(opened.blueprint, *opened.read_weights(info), info);
+  opened.checkpoint->finish();
+  return draft;
+}
+
 void start_generator(const Blueprint& blueprint, Weights& weights, GenerationConfig generation,
-                     const ModelOptions& options, LoadedModel& model) {
+                     std::optional<DraftModel> draft, const ModelOptions& options,
+                     LoadedModel& model) {
   weights.set_batch_invariant(blueprint.profile.batch_invariant);
-  model.generator = std::make_shared<Generator>(
-      Decoder(blueprint.description, weights, model.info.cache_dtype), std::move(generation),
-      model.tokenizer, blueprint.profile, options);
-  model.info.max_context = model.generator->max_context();
+  Decoder decoder(blueprint.description, weights, model.info.cache_dtype);
   weights.describe(model.info);
+  DraftSource drafts{
+      .costs = DraftCosts::of(model.info, draft ? &draft->info : nullptr, blueprint.profile)};
+  if (draft) {
+    const auto own_bytes = static_cast<double>(draft->info.cache_bytes_per_token);
+    drafts.cache_part =
+        own_bytes / (own_bytes + static_cast<double>(model.info.cache_bytes_per_token));
+    decoder.mapped_bytes = draft->decoder.mapped_bytes += decoder.mapped_bytes;
+    drafts.decoder.emplace(std::move(draft->decoder));
+  }
+  model.generator =
+      std::make_shared<Generator>(std::move(decoder), std::move(generation), model.tokenizer,
+                                  blueprint.profile, options, std::move(drafts));
+  model.info.max_context = model.generator->max_context();
   model.info.has_chat_template = model.chat_template.has_value();
 }
 
@@ -158,35 +279,29 @@ void start_embedder(const Blueprint& blueprint, Weights& weights, Checkpoint& ch
 }  // namespace
 
 LoadedModel load_model(const std::string& name, const ModelOptions& options) {
-  const std::unique_ptr<Checkpoint> checkpoint = open_checkpoint(name, options);
-  const Blueprint blueprint(*checkpoint, options);
-  // The config may be wrong about the weights' type, so this first check assumes the smallest.
-  blueprint.check_fits(name, DType::bf16);
-
+  const OpenModel opened(name, options);
+  const std::unique_ptr<Checkpoint>& checkpoint = opened.checkpoint;
+  const Blueprint& blueprint = opened.blueprint;
   if (blueprint.description.is_multimodal) {
     warn({}, fmt::format("{} is a multimodal model, and runs on text alone", name));
   }
 
   LoadedModel model{.name = name, .device = blueprint.device};
   GenerationConfig generation;
+  std::optional<DraftModel> draft;
   if (blueprint.generates()) {
     // It can work on token ids alone.
     model.tokenizer = checkpoint->find_tokenizer();
     model.chat_template = checkpoint->find_chat_template();
     generation = GenerationConfig::read(*checkpoint, model.tokenizer);
+    draft = load_draft_model(blueprint, model.tokenizer, options, false);
   } else {
     model.tokenizer = checkpoint->require_tokenizer(blueprint.pipeline.lowercase);
   }
 
-  const StoredTensors tensors = checkpoint->tensors({});
-  const DType stored = main_type(tensors);
-  blueprint.check_fits(name, stored);
-  model.info = blueprint.info(stored);
-  const auto weights = Weights::from_checkpoint(as_described(tensors, blueprint.description),
-                                                blueprint.description.spellings, model.device,
-                                                model.info.dtype, blueprint.quantization);
+  const auto weights = opened.read_weights(model.info);
   if (blueprint.generates()) {
-    start_generator(blueprint, *weights, std::move(generation), options, model);
+    start_generator(blueprint, *weights, std::move(generation), std::move(draft), options, model);
   } else {
     start_embedder(blueprint, *weights, *checkpoint, model);
   }
@@ -196,26 +311,11 @@ LoadedModel load_model(const std::string& name, const ModelOptions& options) {
 
 LoadedModel make_random_model(std::string_view config_json, const ModelOptions& options) {
   const Json config = Json::parse(config_json, "config.json");
-  const auto find_nothing = [](std::string_view) { return std::optional<Json>(); };
-  ModelDescription description = describe_model(config);
-  if (description.first_experts() != nullptr) {
-    // Random layers make all tokens' states alike, and so their experts. With embeddings that
-    // outweigh the layers, tokens choose evenly.
-    description.input.scale = 1024;
-  }
-  const Blueprint blueprint{config, std::move(description), read_scheme_rule(config, find_nothing),
-                            options};
-  if (!blueprint.generates()) {
-    fail_unsupported("random weights are for decoders, but the config is an encoder's");
-  }
-  const DType stored = read_stored_type(config);
-  LoadedModel model{.name = "the model with random weights",
-                    .device = blueprint.device,
-                    .info = blueprint.info(stored)};
-  blueprint.check_fits(model.name, stored);
-  const auto weights =
-      Weights::random(model.device, stored, model.info.dtype, blueprint.quantization);
-  start_generator(blueprint, *weights, {}, options, model);
+  const Blueprint blueprint = random_blueprint(config, options);
+  LoadedModel model{.name = "the model with random weights", .device = blueprint.device};
+  std::optional<DraftModel> draft = load_draft_model(blueprint, {}, options, true);
+  const auto weights = random_weights(config, blueprint, model.name, model.info);
+  start_generator(blueprint, *weights, {}, std::move(draft), options, model);
   return model;
 }
 

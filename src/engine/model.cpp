@@ -9,8 +9,8 @@
 #include "engine/embedding/embedder.h"
 #include "engine/generation/generator.h"
 #include "engine/loader.h"
-#include "engine/support/utf8.h"
 #include "engine/template/prompt.h"
+#include "text/utf8.h"
 
 namespace treadle {
 namespace {
@@ -37,12 +37,12 @@ std::string joined_contents(std::span<const Message> messages) {
   for (const Message& message : messages) {
     text += message.content;
   }
-  return engine::valid_utf8_size(text) == text.size() ? text : "";
+  return valid_utf8_size(text) == text.size() ? text : "";
 }
 
-std::string joined_contents(const engine::Json& messages) {
+std::string joined_contents(const Json& messages) {
   std::string text;
-  for (const engine::Json& message : messages.elements()) {
+  for (const Json& message : messages.elements()) {
     if (const auto content = message.find("content"); content && content->is_string()) {
       text += content->as_string();
     }
@@ -154,7 +154,7 @@ struct Model::Impl : engine::LoadedModel {
     if (!chat_template) {
       fail_invalid("{} has no chat template, so it can only continue plain text", name);
     }
-    if constexpr (std::is_same_v<Messages, engine::Json>) {
+    if constexpr (std::is_same_v<Messages, Json>) {
       engine::refuse_media(messages);
     }
     return chat_template->render(messages, options);
@@ -226,7 +226,7 @@ std::vector<std::int32_t> Model::encode_chat(std::span<const Message> messages,
 
 std::vector<std::int32_t> Model::encode_chat_json(std::string_view messages_json,
                                                   const ChatOptions& options) const {
-  return impl_->encode(engine::Json::parse(messages_json, "messages"), options);
+  return impl_->encode(Json::parse(messages_json, "messages"), options);
 }
 
 std::string Model::render_chat(std::span<const Message> messages,
@@ -236,7 +236,7 @@ std::string Model::render_chat(std::span<const Message> messages,
 
 std::string Model::render_chat_json(std::string_view messages_json,
                                     const ChatOptions& options) const {
-  return impl_->render(engine::Json::parse(messages_json, "messages"), options).text;
+  return impl_->render(Json::parse(messages_json, "messages"), options).text;
 }
 
 std::vector<std::int32_t> Model::encode_prompt(std::string_view text,

@@ -25,7 +25,8 @@ Profile Profile::host() {
           .encoder_batch_tokens = 1024,
           .cache_share = 0.5,
           .idle_prefix_tokens = 2048,
-          .snapshot_bytes = std::int64_t{1} << 30};
+          .snapshot_bytes = std::int64_t{1} << 30,
+          .token_cost = 0.12};
 }
 
 Profile Profile::accelerator() {
@@ -37,7 +38,10 @@ Profile Profile::accelerator() {
           .encoder_batch_tokens = 32768,
           .cache_share = 0.8,
           .idle_prefix_tokens = std::numeric_limits<std::int64_t>::max(),
-          .snapshot_bytes = std::int64_t{4} << 30};
+          .snapshot_bytes = std::int64_t{4} << 30,
+          .token_cost = 0.004,
+          .layer_cost_bytes = 40'000'000,
+          .pause_cost_bytes = 300'000'000};
 }
 
 Profile Profile::choose(const DeviceInfo& device, const ModelOptions& options) {
@@ -46,6 +50,7 @@ Profile Profile::choose(const DeviceInfo& device, const ModelOptions& options) {
   check_size("cache_tokens", options.cache_tokens, kMaxTokens);
   check_size("max_batch", options.max_batch, 4096);
   check_size("max_step_tokens", options.max_step_tokens, 1 << 20);
+  check_size("max_drafts", options.max_drafts, 63);
 
   Profile profile = device.kind == DeviceKind::cpu ? host() : accelerator();
   profile.batch_invariant = options.batch_invariant;
@@ -58,6 +63,8 @@ Profile Profile::choose(const DeviceInfo& device, const ModelOptions& options) {
     }
     // Its memory is the host's too, and one buffer may be limited to half of that.
     profile.cache_share = host().cache_share;
+    // It has far less arithmetic for each byte that it reads.
+    profile.token_cost = host().token_cost / 2;
   }
   if (options.dtype) {
     if (!is_floating(*options.dtype)) {
@@ -76,7 +83,18 @@ Profile Profile::choose(const DeviceInfo& device, const ModelOptions& options) {
     profile.encoder_batch_tokens = options.max_step_tokens;
     profile.max_batch = std::min(profile.max_batch, options.max_step_tokens);
   }
+  if (!options.draft.empty()) {
+    // On a GPU, attention's kernel for decoding takes up to 8 tokens of a usual model's sequence.
+    const std::int64_t usual = profile.pads_shapes ? 7 : 15;
+    profile.max_drafts = options.max_drafts > 0 ? options.max_drafts : usual;
+  }
   return profile;
+}
+
+std::int64_t Profile::max_rows() const {
+  // With more rows than this, a step has no time to spare for drafts.
+  const std::int64_t busy = (pads_shapes ? accelerator() : host()).max_batch;
+  return std::max(max_batch, std::min({max_batch * (1 + max_drafts), busy, max_step_tokens}));
 }
 
 DType Profile::activation_type(DType stored) const {

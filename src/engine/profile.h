@@ -20,6 +20,8 @@ struct Profile {
   DType activation_type(DType stored) const;
   /// The type of the K/V cache. Fails if it cannot serve such activations.
   DType cache_type(DType activations) const;
+  /// The most rows of logits in a step: one for each sequence, and room for drafts.
+  std::int64_t max_rows() const;
 
   /// If not given: the weights' 16-bit type, or f16.
   std::optional<DType> dtype;
@@ -35,6 +37,8 @@ struct Profile {
   std::int64_t page_size = 0;
   std::int64_t max_batch = 0;
   std::int64_t max_step_tokens = 0;
+  /// For one sequence in one step; 0 without drafts.
+  std::int64_t max_drafts = 0;
   /// The most tokens in an encoder's batch, unless one text alone has more.
   std::int64_t encoder_batch_tokens = 0;
   /// A decode step reads shared prefixes once if that spares it the reading of so many tokens. 0 is
@@ -48,6 +52,12 @@ struct Profile {
   std::int64_t snapshot_bytes = 0;
   /// See ModelOptions::batch_invariant.
   bool batch_invariant = false;
+  /// What one more token adds to a step, as a share of the time to read 16-bit weights once.
+  double token_cost = 0;
+  /// The bytes of weights that could be read in the time that a layer's launches take, and in the
+  /// time between two steps that do not overlap.
+  std::int64_t layer_cost_bytes = 0;
+  std::int64_t pause_cost_bytes = 0;
 };
 
 }  // namespace treadle::engine

@@ -8,8 +8,8 @@ target_link_libraries(
   PUBLIC treadle::engine
   PRIVATE Boost::headers fmt::fmt OpenSSL::Crypto Threads::Threads)
 if(BUILD_SHARED_LIBS)
-  # The engine's JSON reader and writer, which its shared library does not export.
-  target_sources(treadle_server PRIVATE ../engine/support/json.cpp ../engine/support/files.cpp)
+  # The engine's shared library has its own copy, which it does not export.
+  treadle_add_folders(treadle_server ../text)
   target_link_libraries(treadle_server PRIVATE nlohmann_json::nlohmann_json)
 endif()
 # Its time goes to system calls, and Boost takes long to optimise further.

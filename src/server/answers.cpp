@@ -15,7 +15,7 @@ float finite(float logprob) {
   return std::max(logprob, kLowestLogprob);
 }
 
-Object logprob_entry(const TokenLogprob& entry, const engine::TokenBytes& spellings) {
+Object logprob_entry(const TokenLogprob& entry, const TokenBytes& spellings) {
   const std::string bytes = spellings.of(entry.token);
   std::string numbers;
   for (const unsigned char byte : bytes) {
@@ -240,15 +240,14 @@ class CompletionWriter final : public ChoicesWriter {
   };
 
   void add_logprobs(const Completion& piece, Choice& choice) const {
-    const engine::TokenBytes spellings(settings_.tokenizer);
+    const TokenBytes spellings(settings_.tokenizer);
     for (std::size_t index = 0; index < piece.logprobs.size(); ++index) {
       if (settings_.tokenizer.is_special(piece.tokens[index])) {
         continue;
       }
       const std::string bytes = spellings.of(piece.tokens[index]);
       append_element(choice.tokens, json_string(bytes));
-      append_element(choice.logprobs,
-                     engine::JsonWriter().number(finite(piece.logprobs[index])).text());
+      append_element(choice.logprobs, JsonWriter().number(finite(piece.logprobs[index])).text());
       append_element(choice.offsets, std::to_string(choice.offset));
       choice.offset += characters_in(bytes);
       // The chosen token is always listed. Of tokens that are spelled alike, the likeliest counts.
@@ -289,7 +288,7 @@ std::string logprob_entries(const Completion& piece, const Tokenizer& tokenizer)
   if (piece.logprobs.empty()) {
     return {};
   }
-  const engine::TokenBytes spellings(tokenizer);
+  const TokenBytes spellings(tokenizer);
   std::string entries;
   for (std::size_t index = 0; index < piece.logprobs.size(); ++index) {
     if (tokenizer.is_special(piece.tokens[index])) {

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "engine/tokenizer/token_bytes.h"
 #include "server/output_parser.h"
 #include "server/replies.h"
+#include "text/token_bytes.h"
 #include "treadle/model.h"
 
 namespace treadle::server {

@@ -78,7 +78,7 @@ std::string as_base64(std::span<const float> values) {
 }
 
 std::string as_numbers(std::span<const float> values) {
-  engine::JsonWriter list;
+  JsonWriter list;
   list.begin_array();
   for (const float value : values) {
     list.number(value);

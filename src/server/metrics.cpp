@@ -64,6 +64,8 @@ std::string to_prometheus(const MetricsSnapshot& snapshot) {
   values("free_cache_tokens", "What no sequence holds.", stats, &ModelStats::free_cache_tokens);
   values("steps_total", "Steps of the engine.", stats, &ModelStats::steps);
   values("preemptions_total", "Sequences that gave up pages.", stats, &ModelStats::preemptions);
+  values("drafted_tokens_total", "Drafts verified.", stats, &ModelStats::drafted_tokens);
+  values("accepted_tokens_total", "Those that were right.", stats, &ModelStats::accepted_tokens);
   const auto own = &Generator::metrics;
   values("prompt_tokens_total", "Tokens of prompts.", own, &ModelMetrics::prompt_tokens);
   values("cached_tokens_total", "Those found in the cache.", own, &ModelMetrics::cached_tokens);

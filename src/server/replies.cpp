@@ -27,7 +27,7 @@ std::string_view type_of(int status) {
 }  // namespace
 
 std::string json_string(std::string_view text) {
-  return engine::JsonWriter().string(text).text();
+  return JsonWriter().string(text).text();
 }
 
 void append_element(std::string& elements, std::string_view element) {
@@ -58,7 +58,7 @@ Object& Object::integer(std::string_view key, std::int64_t value) {
 }
 
 Object& Object::number(std::string_view key, float value) {
-  return json(key, engine::JsonWriter().number(value).text());
+  return json(key, JsonWriter().number(value).text());
 }
 
 std::string make_id(std::string_view prefix) {

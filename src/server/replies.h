@@ -8,12 +8,10 @@
 #include <string>
 #include <string_view>
 
-#include "engine/support/json.h"
 #include "server/http.h"
+#include "text/json.h"
 
 namespace treadle::server {
-
-using engine::Json;
 
 std::string json_string(std::string_view text);
 

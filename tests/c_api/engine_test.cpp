@@ -330,6 +330,25 @@ TEST_F(CRequestTest, PenalisesBiasesAndReportsProbabilities) {
   treadle_completion_free(completion);
 }
 
+TEST_F(CRequestTest, CountsDrafts) {
+  treadle_model_options settings = TREADLE_MODEL_OPTIONS;
+  settings.device = "cpu";
+  settings.draft = kConfig;
+  settings.max_drafts = 2;
+  treadle_model* drafting = nullptr;
+  ok(treadle_model_with_random_weights(kConfig, &settings, &drafting));
+  treadle_completion* completion = nullptr;
+  ok(treadle_generate_from_ids(drafting, prompt.data(), prompt.size(), &options, &completion));
+  EXPECT_EQ(tokens_of(completion), same.submit(prompt, same_options).result().tokens);
+  treadle_model_stats stats = TREADLE_MODEL_STATS;
+  ok(treadle_model_get_stats(drafting, &stats));
+  EXPECT_GT(stats.accepted_tokens, 20);
+  EXPECT_EQ(treadle_completion_drafted_tokens(completion), stats.drafted_tokens);
+  EXPECT_EQ(treadle_completion_accepted_tokens(completion), stats.accepted_tokens);
+  treadle_completion_free(completion);
+  treadle_model_free(drafting);
+}
+
 TEST_F(CRequestTest, RunsInTheBackground) {
   ok(treadle_model_warm_up(model));
   treadle_generation* generations[2] = {};

@@ -12,8 +12,8 @@
 #include "engine/checkpoint/stored_tensors.h"
 #include "engine/hub/model_source.h"
 #include "engine/support/files.h"
-#include "engine/support/json.h"
 #include "engine/template/chat_template.h"
+#include "text/json.h"
 
 namespace treadle::engine {
 namespace {
@@ -88,7 +88,6 @@ TEST(Json, RefusesBadText) {
       {"[\"\xff\"]", "UTF-8"},
       {std::string("1\0002", 3), "byte 1 is zero"},
       {"\xff\xfe{", "UTF-16"},
-      {"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"},
       {std::string(1'000'000, '['), "limit of 128"},
   };
   for (const auto& each : cases) {

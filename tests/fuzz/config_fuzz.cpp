@@ -11,8 +11,8 @@
 #include "engine/generation/generation_config.h"
 #include "engine/models/architectures.h"
 #include "engine/quantization/quantization.h"
-#include "engine/support/utf8.h"
 #include "fuzz/fuzzing.h"
+#include "text/utf8.h"
 
 namespace treadle::engine {
 namespace {
@@ -109,7 +109,7 @@ void check(const Json& json) {
 }  // namespace treadle::engine
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  using treadle::engine::Json;
+  using treadle::Json;
   const std::string_view text(reinterpret_cast<const char*>(data), size);
   Json json;
   if (!treadle::fuzz::succeeds([&] { json = Json::parse(text, "config.json"); })) {

@@ -5,9 +5,9 @@
 #include <utility>
 #include <vector>
 
-#include "engine/support/utf8.h"
 #include "fuzz/fuzzing.h"
 #include "input.h"
+#include "text/utf8.h"
 
 namespace treadle::cli {
 namespace {
@@ -28,7 +28,7 @@ Lines read_lines(std::string_view contents) {
     require(!line->bytes.empty() && line->bytes.find_first_of("\r\n") == std::string::npos);
     require(lines.empty() || line->number > lines.back().first);
     require(reader.share_read() <= 1);
-    fuzz::succeeds([&] { require(engine::valid_utf8_size(line->text()) == line->bytes.size()); });
+    fuzz::succeeds([&] { require(valid_utf8_size(line->text()) == line->bytes.size()); });
     lines.emplace_back(line->number, line->bytes);
   }
   return lines;
@@ -42,7 +42,7 @@ std::string as_utf16(std::string_view text, bool is_big_endian) {
   };
   append(0xFEFF);
   while (!text.empty()) {
-    const auto [code_point, size] = engine::first_utf8_char(text);
+    const auto [code_point, size] = first_utf8_char(text);
     if (code_point < 0x10000) {
       append(code_point);
     } else {
@@ -65,7 +65,7 @@ std::string with_windows_line_ends(std::string_view text) {
 void check(const std::string& contents) {
   fuzz::succeeds([&] { read_lines(contents); });
 
-  std::string text = contents.substr(0, engine::valid_utf8_size(contents));
+  std::string text = contents.substr(0, valid_utf8_size(contents));
   std::erase_if(text, [](char character) { return character == '\0' || character == '\r'; });
   Lines lines;
   if (text.starts_with("\xEF\xBB\xBF") || !fuzz::succeeds([&] { lines = read_lines(text); })) {

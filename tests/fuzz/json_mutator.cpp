@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/support/json.h"
 #include "fuzz/fuzzing.h"
+#include "text/json.h"
 
 extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t max_size);
 
@@ -108,7 +108,7 @@ class Mutation {
 
 extern "C" std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t size,
                                                std::size_t max_size, unsigned seed) {
-  using treadle::engine::Json;
+  using treadle::Json;
   std::minstd_rand random(seed);
   const std::string_view input(reinterpret_cast<const char*>(data), size);
   // What follows a zero byte is the target's own.

@@ -3,14 +3,14 @@
 
 #include <cstdint>
 
-#include "engine/support/json.h"
 #include "fuzz/fuzzing.h"
+#include "text/json.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using namespace treadle;
   const std::string_view json(reinterpret_cast<const char*>(data), size);
   const auto is_json = [](const std::string& text) {
-    return text.empty() || fuzz::succeeds([&] { engine::Json::parse(text, "part"); });
+    return text.empty() || fuzz::succeeds([&] { Json::parse(text, "part"); });
   };
   GenerateRequest request;
   if (fuzz::succeeds([&] { read_request(json, request); })) {

@@ -3,8 +3,8 @@
 #include <random>
 
 #include "engine/grammar/json_grammar.h"
-#include "engine/support/json.h"
 #include "fuzz/fuzzing.h"
+#include "text/json.h"
 
 namespace {
 
@@ -40,14 +40,14 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   Grammar grammar;
   const bool compiles = fuzz::succeeds([&] {
     GrammarBuilder builder;
-    const auto schema = engine::Json::parse({reinterpret_cast<const char*>(data), size}, "schema");
+    const auto schema = Json::parse({reinterpret_cast<const char*>(data), size}, "schema");
     const Rule start = add_json(schema, "#", {}, builder);
     grammar = std::move(builder).finish(start);
   });
   std::minstd_rand random(size);
   for (int count = 0; compiles && count < 4; ++count) {
-    if (std::string text; walk(grammar, random, text) && text.size() < engine::kMaxJsonDepth) {
-      engine::Json::parse(text, "the output");
+    if (std::string text; walk(grammar, random, text) && text.size() < kMaxJsonDepth) {
+      Json::parse(text, "the output");
     }
   }
   return 0;

@@ -15,13 +15,13 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
                               .quote = size % 4 == 3 ? "<q>" : ""};
   const server::ModelForms forms{.tools = &form};
   const auto use = std::make_shared<server::ToolUse>(
-      server::ToolUse{.tools = {{.name = "f", .parameters = engine::Json::parse("{}", "")}}});
+      server::ToolUse{.tools = {{.name = "f", .parameters = Json::parse("{}", "")}}});
   server::OutputParser(forms, server::Start::in_answer, use)
       .push("<call>" + std::string(text), true);
   for (const int endpoint : {0, 1, 2}) {
     server::GenerationParameters parameters;
     try {
-      const auto body = engine::Json::parse(text, "the request");
+      const auto body = Json::parse(text, "the request");
       parameters = endpoint == 0   ? server::read_chat(body, forms)
                    : endpoint == 1 ? server::read_response(body, forms)
                                    : server::read_completion(body);
@@ -32,7 +32,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       continue;
     }
     fuzz::require(!parameters.prompts.empty());
-    engine::Json::parse(parameters.prompts.front().messages_json.value_or("[]"), "messages");
+    Json::parse(parameters.prompts.front().messages_json.value_or("[]"), "messages");
   }
   return 0;
 }

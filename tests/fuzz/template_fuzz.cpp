@@ -2,9 +2,9 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "engine/support/utf8.h"
 #include "engine/template/budget.h"
 #include "engine/template/chat_template.h"
+#include "text/utf8.h"
 
 namespace treadle::engine {
 namespace {

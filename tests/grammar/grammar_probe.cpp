@@ -8,7 +8,7 @@
 #include <random>
 
 #include "engine/grammar/constraints.h"
-#include "engine/support/json.h"
+#include "text/json.h"
 #include "treadle/error.h"
 #include "treadle/request.h"
 
@@ -60,8 +60,8 @@ int main(int, char** arguments) {
   engine::grammar::Constraints constraints(tokenizer, tokenizer.vocabulary_size());
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a test must repeat.
   for (std::string line; std::getline(std::cin, line);) {
-    const engine::Json input = engine::Json::parse(line, "the line");
-    engine::JsonWriter output;
+    const Json input = Json::parse(line, "the line");
+    JsonWriter output;
     try {
       GenerateRequest request;
       read_request(line, request);
@@ -69,7 +69,7 @@ int main(int, char** arguments) {
       const Matcher matcher = constraints.matcher_for(request.options, {}).value();
       const double compiled = milliseconds();
       output.begin_object().key("compile_ms").number(compiled - start).key("accepts").begin_array();
-      for (const engine::Json& text : input.at("texts").elements()) {
+      for (const Json& text : input.at("texts").elements()) {
         output.boolean(accepts(
             matcher, tokenizer.encode(text.as_string(), {.add_special_tokens = false}).ids));
       }

@@ -359,6 +359,9 @@ def test_bench_measures_a_config(decoder):
     assert prefill["tokens_per_second"] == pytest.approx(100 / prefill["seconds"])
     refused = run(*arguments, "--batch", "3", "--max-batch", "2", status=1)
     assert "cannot run together" in refused.stderr
+    # The tokens would fit, but not in whole pages.
+    tight = ["--batch=16", "--context=16", "--decode=4", "--cache-tokens=400"]
+    assert "cannot run together" in run(*arguments[:2], *tight, status=1).stderr
 
 
 def test_selftest_runs_the_cases_that_are_named():

@@ -10,6 +10,7 @@
 namespace {
 
 using namespace treadle::server;
+using treadle::Json;
 
 std::string parse(OutputParser parser, std::string_view text, std::size_t piece_bytes) {
   Segments all;
@@ -24,7 +25,7 @@ std::string parse(OutputParser parser, std::string_view text, std::size_t piece_
     }
   }
   const char* const names[] = {"content", "reasoning", "call", "arguments"};
-  treadle::engine::JsonWriter list;
+  treadle::JsonWriter list;
   list.begin_array();
   for (const Segment& segment : all) {
     list.begin_array()

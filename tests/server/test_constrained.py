@@ -8,7 +8,7 @@ from typing import Literal
 import pydantic
 import pytest
 from model_support import records, run
-from server_support import CHAT
+from server_support import CHAT, serving
 
 
 class Answer(pydantic.BaseModel):
@@ -36,6 +36,19 @@ def test_constraints_in_one_batch_leave_each_other_alone(server):
         assert list(pool.map(text, requests * 4)) == alone * 4
     assert re.fullmatch("[0-9]{40}", alone[1]["text"]) and alone[1]["finish_reason"] == "stop"
     assert alone[2]["text"] in requests[2]["choices"]
+
+
+@pytest.mark.parametrize("draft", ["lookup", "model"])
+def test_drafts_leave_a_constrained_stream_as_it_is(draft, client, llama):
+    def text(client):
+        settings = dict(temperature=1, seed=2, extra_body={"regex": r"(item \d: [a-c]{2}; ){9}"})
+        chunks = client.chat.completions.create(model=llama, messages=CHAT, stream=True, **settings)
+        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+    with serving(llama, "--draft", llama if draft == "model" else draft) as server:
+        assert text(server.client()) == text(client)
+        assert server.metric("drafted_tokens_total") > server.metric("accepted_tokens_total")
+        assert draft == "model" or server.metric("accepted_tokens_total") > 20
 
 
 def test_the_end_token_comes_only_where_the_text_may_end(server):

@@ -11,16 +11,17 @@
 #include <vector>
 
 #include "engine/hub/model_source.h"
-#include "engine/support/json.h"
+#include "engine/support/files.h"
 #include "engine/tokenizer/load.h"
+#include "text/json.h"
 #include "treadle/error.h"
 #include "treadle/tokenizer.h"
 
 namespace {
 
+using treadle::Json;
+using treadle::JsonWriter;
 using treadle::Tokenizer;
-using treadle::engine::Json;
-using treadle::engine::JsonWriter;
 
 Tokenizer load(const std::string& name) {
   if (name.ends_with(".json")) {
@@ -94,7 +95,7 @@ int main(int count, char** arguments) {
   }
   try {
     const Tokenizer tokenizer = load(arguments[1]);
-    for (const Json& request : Json::load(arguments[2]).elements()) {
+    for (const Json& request : treadle::engine::load_json(arguments[2]).elements()) {
       JsonWriter answer;
       answer.begin_object();
       if (request.contains("ids")) {

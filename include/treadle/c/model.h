@@ -37,11 +37,14 @@ typedef struct treadle_model_options {
   /* A treadle_dtype. */
   int64_t cache_dtype;
   int64_t batch_invariant;
+  /* Null for no drafts, "lookup", or the name of a small model with the same vocabulary. */
+  const char* draft;
+  int64_t max_drafts;
 } treadle_model_options;
 /* clang-format off */
 #define TREADLE_MODEL_OPTIONS \
   {sizeof(treadle_model_options), TREADLE_DTYPE_AUTO, NULL, NULL, 0, 0, 0, 0, 1, NULL, NULL, \
-   TREADLE_WEIGHT_NONE, 0, -1, TREADLE_DTYPE_AUTO, 0}
+   TREADLE_WEIGHT_NONE, 0, -1, TREADLE_DTYPE_AUTO, 0, NULL, 0}
 /* clang-format on */
 
 /* Loads a folder, a GGUF file or a hub name. */
@@ -116,8 +119,10 @@ typedef struct treadle_model_stats {
   int64_t steps;
   int64_t preemptions;
   int64_t recorded_graphs;
+  int64_t drafted_tokens;
+  int64_t accepted_tokens;
 } treadle_model_stats;
-#define TREADLE_MODEL_STATS {sizeof(treadle_model_stats), 0, 0, 0, 0, 0, 0, 0}
+#define TREADLE_MODEL_STATS {sizeof(treadle_model_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0}
 
 TREADLE_API treadle_status treadle_model_get_stats(const treadle_model* model,
                                                    treadle_model_stats* stats);
@@ -193,6 +198,8 @@ TREADLE_API const char* treadle_completion_finish_reason(const treadle_completio
 /* These give 0 for a null completion. */
 TREADLE_API int64_t treadle_completion_prompt_tokens(const treadle_completion* completion);
 TREADLE_API int64_t treadle_completion_cached_tokens(const treadle_completion* completion);
+TREADLE_API int64_t treadle_completion_drafted_tokens(const treadle_completion* completion);
+TREADLE_API int64_t treadle_completion_accepted_tokens(const treadle_completion* completion);
 TREADLE_API double treadle_completion_prefill_seconds(const treadle_completion* completion);
 TREADLE_API double treadle_completion_decode_seconds(const treadle_completion* completion);
 TREADLE_API void treadle_completion_free(treadle_completion* completion);

@@ -262,6 +262,14 @@ int64_t treadle_completion_cached_tokens(const treadle_completion* completion) {
   return completion != nullptr ? completion->value.cached_tokens : 0;
 }
 
+int64_t treadle_completion_drafted_tokens(const treadle_completion* completion) {
+  return completion != nullptr ? completion->value.drafted_tokens : 0;
+}
+
+int64_t treadle_completion_accepted_tokens(const treadle_completion* completion) {
+  return completion != nullptr ? completion->value.accepted_tokens : 0;
+}
+
 double treadle_completion_prefill_seconds(const treadle_completion* completion) {
   return completion != nullptr ? completion->value.prefill_seconds : 0;
 }

@@ -19,7 +19,9 @@ ModelOptions model_options(const treadle_model_options* given) {
                          .max_step_tokens = options.max_step_tokens,
                          .reuse_prefixes = options.reuse_prefixes != 0,
                          .quantize_group_size = options.quantize_group_size,
-                         .batch_invariant = options.batch_invariant != 0};
+                         .batch_invariant = options.batch_invariant != 0,
+                         .draft = options.draft != nullptr ? options.draft : "",
+                         .max_drafts = options.max_drafts};
   if (options.quantize != TREADLE_WEIGHT_NONE) {
     converted.quantize = weight_format_of(options.quantize);
   }
@@ -121,6 +123,8 @@ treadle_status treadle_model_get_stats(const treadle_model* model, treadle_model
                          .free_cache_tokens = now.free_cache_tokens,
                          .steps = now.steps,
                          .preemptions = now.preemptions,
-                         .recorded_graphs = now.recorded_graphs});
+                         .recorded_graphs = now.recorded_graphs,
+                         .drafted_tokens = now.drafted_tokens,
+                         .accepted_tokens = now.accepted_tokens});
   });
 }

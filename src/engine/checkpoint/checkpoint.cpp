@@ -6,6 +6,7 @@
 #include "engine/embedding/modules.h"
 #include "engine/gguf/gguf_checkpoint.h"
 #include "engine/models/architectures.h"
+#include "engine/support/files.h"
 #include "engine/tokenizer/load.h"
 
 namespace treadle::engine {
@@ -34,7 +35,7 @@ class FolderCheckpoint final : public Checkpoint {
     // An embedder or a reranker that was made of a decoder may still claim to be a causal LM.
     if (const auto path =
             model.unembedding ? source().find_alternative("modules.json") : std::nullopt) {
-      replace_unembedding(*this, Json::load(*path), model);
+      replace_unembedding(*this, load_json(*path), model);
     }
     return model;
   }
@@ -43,7 +44,7 @@ class FolderCheckpoint final : public Checkpoint {
     // config.json usually stands in for these files: if nobody can tell, they count as absent.
     return read_scheme_rule(config_, [this](std::string_view file) {
       const std::optional<std::string> path = source().find_alternative(file);
-      return path ? std::optional(Json::load(*path)) : std::nullopt;
+      return path ? std::optional(load_json(*path)) : std::nullopt;
     });
   }
 

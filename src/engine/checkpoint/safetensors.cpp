@@ -8,7 +8,7 @@
 
 #include "core/fail.h"
 #include "engine/support/files.h"
-#include "engine/support/json.h"
+#include "text/json.h"
 
 namespace treadle::engine {
 namespace {

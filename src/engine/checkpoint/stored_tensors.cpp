@@ -129,7 +129,7 @@ StoredTensors::StoredTensors(std::string origin, std::vector<StoredTensor> tenso
 StoredTensors StoredTensors::open(ModelSource& source, std::string_view folder) {
   const std::string single = join_path(folder, "model.safetensors");
   if (const auto index_path = source.find_alternative(single + ".index.json")) {
-    const Json index = Json::load(*index_path);
+    const Json index = load_json(*index_path);
     const WeightMap weight_map = read_weight_map(index);
     std::set<std::string_view> files;
     for (const auto& [name, file] : weight_map) {

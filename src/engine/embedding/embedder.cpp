@@ -9,8 +9,8 @@
 
 #include "core/fail.h"
 #include "engine/support/parallel.h"
-#include "engine/support/utf8.h"
 #include "engine/support/warning.h"
+#include "text/utf8.h"
 
 namespace treadle::engine {
 namespace {

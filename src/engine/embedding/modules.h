@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "engine/embedding/pipeline.h"
-#include "engine/support/json.h"
+#include "text/json.h"
 
 namespace treadle::engine {
 

@@ -12,7 +12,7 @@ struct Batch::Layout {
     chosen = cursor.take(max_rows);
     logprobs = cursor.take(max_rows);
     inputs = cursor.end();
-    // There are no more rows than sequences.
+    // `sequences` bounds the rows too.
     seeds = cursor.take(2 * sequences);
     for (std::int64_t* field : {&temperature, &top_k, &top_p, &min_p, &steps, &row_tokens}) {
       *field = cursor.take(sequences);
@@ -38,17 +38,18 @@ struct Batch::Layout {
 Batch::Batch(const Cache& cache, const SchedulerLimits& limits, std::int64_t max_context,
              Stream& stream)
     : cache_(cache),
-      limits_(limits),
+      max_rows_(limits.max_rows),
+      max_tokens_(limits.max_step_tokens),
       table_width_(ceil_div(max_context, cache.page_size())),
       table_stride_(cache.has_window() ? 2 * table_width_ : table_width_),
-      words_(layout_of({}).page_table + limits.max_batch * table_stride_, stream.device()),
+      words_(layout_of({}).page_table + limits.max_rows * table_stride_, stream.device()),
       ids_(Tensor::empty({limits.max_step_tokens, 1}, DType::i32, stream.device())) {
   fill(words_.view(0, words_.size()), 0, stream);
 }
 
 Batch::Layout Batch::layout_of(const BatchShape& shape) const {
-  return shape.decodes ? Layout(limits_.max_batch, shape.rows, shape.rows)
-                       : Layout(limits_.max_batch, limits_.max_step_tokens, limits_.max_batch);
+  return shape.decodes ? Layout(max_rows_, shape.rows, shape.rows)
+                       : Layout(max_rows_, max_tokens_, max_rows_);
 }
 
 void Batch::write(const Step& step, const BatchShape& shape) const {
@@ -62,7 +63,7 @@ void Batch::write(const Step& step, const BatchShape& shape) const {
     const Sequence& sequence = *entry.sequence;
     for (std::int64_t position = entry.start; position < entry.end(); ++position, ++token) {
       if (entry.source_row < 0) {
-        image.set(at.known_ids + token, sequence.tokens[position]);
+        image.set(at.known_ids + token, sequence.token_at(position));
         image.set(at.sources + token, at.known_ids + token);
       } else {
         image.set(at.sources + token, at.chosen + entry.source_row);
@@ -121,7 +122,8 @@ void Batch::write_draws(const Step& step, const BatchShape& shape) const {
   for (const Step::Entry& entry : step.entries) {
     const Sequence& sequence = *entry.sequence;
     for (std::int64_t row = 0; row < entry.rows; ++row) {
-      write_row(entry.first_row + row, sequence.sampling, entry.end() - sequence.prompt_length);
+      write_row(entry.first_row + row, sequence.sampling,
+                entry.length_at(row) - sequence.prompt_length);
     }
   }
   for (std::int64_t row = step.rows; row < shape.rows; ++row) {
@@ -145,16 +147,17 @@ BackboneInputs Batch::inputs(const BatchShape& shape, Stream& stream) const {
   return {.ids = ids.squeeze(1),
           .positions = words_.view(at.positions, shape.tokens),
           .long_positions = words_.view(at.long_positions, shape.tokens),
-          .starts = shape.decodes ? Tensor() : starts,
-          .cache = CacheInputs{
-              .layers = cache_.layers(),
-              .whole = {words_.view(at.slots, shape.tokens), tables.slice(1, 0, table_width_)},
-              .sliding = {words_.view(at.window_slots, shape.tokens),
-                          tables.slice(1, table_width_, table_stride_)},
-              .kv_lens = words_.view(at.kv_lens, shape.sequences),
-              .state_slots = words_.view(at.state_slots, shape.sequences),
-              .starts = starts,
-              .shared_prefixes = shape.shares_prefixes}};
+          .starts = shape.decodes && shape.span == 1 ? Tensor() : starts,
+          .cache = CacheInputs{.layers = cache_.layers(),
+                               .whole = {words_.view(at.slots, shape.tokens),
+                                         tables.slice(1, 0, table_width_)},
+                               .sliding = {words_.view(at.window_slots, shape.tokens),
+                                           tables.slice(1, table_width_, table_stride_)},
+                               .kv_lens = words_.view(at.kv_lens, shape.sequences),
+                               .state_slots = words_.view(at.state_slots, shape.sequences),
+                               .starts = starts,
+                               .shared_prefixes = shape.shares_prefixes},
+          .max_length = shape.decodes ? shape.span : 0};
 }
 
 Tensor Batch::row_tokens(const BatchShape& shape) const {

@@ -14,14 +14,15 @@ namespace treadle::engine {
 
 /// A step's sizes, padding included, and where it is staged.
 struct BatchShape {
-  /// Whether each sequence has one token and one row. The block is then laid out for just these
-  /// sizes, and otherwise for the largest.
+  /// Whether each token has a row, and each sequence at most `span` tokens. The block is then laid
+  /// out for just these sizes, and otherwise for the largest.
   bool decodes = false;
   std::int64_t tokens = 0;
   std::int64_t sequences = 0;
   std::int64_t rows = 0;
   int turn = 0;                  ///< Which image of the StepWords.
   bool shares_prefixes = false;  ///< As in Step.
+  std::int64_t span = 1;         ///< More than 1 if a step that decodes has drafts.
 
   auto operator<=>(const BatchShape&) const = default;
 };
@@ -58,7 +59,8 @@ class Batch {
   Layout layout_of(const BatchShape& shape) const;
 
   const Cache& cache_;
-  SchedulerLimits limits_;
+  std::int64_t max_rows_;
+  std::int64_t max_tokens_;
   std::int64_t table_width_;
   /// A sequence's row of the page table, and then that of the sliding layers' if there are any.
   std::int64_t table_stride_;

@@ -76,8 +76,9 @@ std::optional<StatePool> allocate_states(const Backbone& backbone, const Profile
   const auto share =
       static_cast<std::int64_t>(static_cast<double>(free_bytes) * profile.cache_share / 2);
   const std::int64_t snapshots = std::min(profile.snapshot_bytes / slot_bytes, kMaxSnapshots);
-  const std::int64_t slots =
-      std::clamp<std::int64_t>(share / slot_bytes, 1, profile.max_batch + snapshots);
+  // A sequence with drafts has a second state to go back to.
+  const std::int64_t sequences = profile.max_batch * (profile.max_drafts > 0 ? 2 : 1);
+  const std::int64_t slots = std::clamp<std::int64_t>(share / slot_bytes, 1, sequences + snapshots);
   const Tensor memory = Tensor::empty({slots, floats}, DType::f32, backbone.device());
   free_bytes = std::max<std::int64_t>(free_bytes - slots * slot_bytes, 0);
 
@@ -245,7 +246,8 @@ bool Cache::reserve(Holding& holding, std::int64_t length) {
     }
     holding.pages.push_back(pages_.allocate());
   }
-  return !window_ || window_->advance(holding.window, holding.tokens, length);
+  return !window_ ||
+         window_->advance(holding.window, holding.before_guesses.value_or(holding.tokens), length);
 }
 
 // A page may be shared as soon as its tokens are scheduled: in each layer, a step writes all its
@@ -272,6 +274,38 @@ void Cache::append(Holding& holding, std::int64_t count, std::span<const std::in
   }
 }
 
+std::int64_t Cache::guess_limit(const Holding& holding) const {
+  return states_ ? page_size_ - holding.tokens % page_size_ : capacity_tokens();
+}
+
+bool Cache::begin_guesses(Holding& holding) {
+  if (states_) {
+    if (!states_->has_room()) {
+      return false;
+    }
+    states_->save(holding.state);
+  }
+  holding.before_guesses = holding.tokens;
+  return true;
+}
+
+// K/V needs nothing: it is not read beyond a sequence's length, and is written again from there.
+void Cache::take_back(Holding& holding, std::int64_t tokens) {
+  const std::optional<std::int64_t> before = std::exchange(holding.before_guesses, std::nullopt);
+  if (!before) {
+    return;
+  }
+  if (!states_) {
+    holding.tokens = std::min(holding.tokens, tokens);
+    return;
+  }
+  if (tokens < holding.tokens) {
+    holding.tokens = *before;
+    states_->restore(holding.state, *before);
+  }
+  states_->drop_saved(holding.state);
+}
+
 void Cache::release(Holding& holding) {
   if (states_) {
     states_->settle(holding.state);
@@ -286,6 +320,7 @@ void Cache::release(Holding& holding) {
     window_->release(holding.window);
   }
   holding.tokens = 0;
+  holding.before_guesses.reset();
 }
 
 void Cache::roll_back(Holding& holding) {

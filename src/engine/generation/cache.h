@@ -26,6 +26,8 @@ struct Holding {
   std::vector<std::int32_t> pages;
   WindowHolding window;
   std::int64_t tokens = 0;  ///< Those whose K/V is there once all steps so far have run.
+  /// What `tokens` was when the guesses began, if some may yet be taken back.
+  std::optional<std::int64_t> before_guesses;
   bool has_borrowed = false;
   std::int64_t published_pages = 0;
   PrefixId prefix = kEmptyPrefix;  ///< Of the published pages.
@@ -74,6 +76,14 @@ class Cache {
   /// Notes that a step will write `count` more tokens, and lets others share the pages that are
   /// then full. `known` are the sequence's tokens so far, which may lag behind those written.
   void append(Holding& holding, std::int64_t count, std::span<const std::int32_t> known);
+  /// How many more tokens a step may write if some are to be taken back. With states, they stay
+  /// within a page: no page that others can find is then written twice.
+  std::int64_t guess_limit(const Holding& holding) const;
+  /// Lets take_back() undo what the following steps write. False if there is no room for that.
+  bool begin_guesses(Holding& holding);
+  /// Ends the guesses, of which those beyond the first `tokens` were wrong. A state then goes back
+  /// to where the guesses began, so the holding may be left with fewer tokens than that.
+  void take_back(Holding& holding, std::int64_t tokens);
   /// Empties a holding. Its full pages can still be shared until they are needed for other tokens.
   void release(Holding& holding);
   /// The same, but as if its tokens had never been computed: nobody will find its pages again.

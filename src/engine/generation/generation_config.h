@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "engine/generation/sampling.h"
-#include "engine/support/json.h"
+#include "text/json.h"
 
 namespace treadle::engine {
 

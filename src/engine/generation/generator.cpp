@@ -46,10 +46,15 @@ bool completes_constraint(Sequence& sequence) {
   return sequence.matcher->must_end();
 }
 
+Profile with_part_of_cache(Profile profile, double part) {
+  profile.cache_share *= part;
+  return profile;
+}
+
 }  // namespace
 
 Generator::Generator(Decoder decoder, GenerationConfig config, std::optional<Tokenizer> tokenizer,
-                     const Profile& profile, const ModelOptions& options)
+                     const Profile& profile, const ModelOptions& options, DraftSource drafts)
     : vocabulary_(decoder.head.vocabulary()),
       model_context_(decoder.backbone.description().max_context),
       config_(std::move(config)),
@@ -57,8 +62,11 @@ Generator::Generator(Decoder decoder, GenerationConfig config, std::optional<Tok
       profile_(profile),
       reuses_prefixes_(options.reuse_prefixes),
       next_seed_(random_seed()),
-      runner_(std::move(decoder), profile, options),
+      runner_(std::move(decoder), with_part_of_cache(profile, 1 - drafts.cache_part), options),
       scheduler_(runner_.cache(), runner_.limits()) {
+  if (profile.max_drafts > 0) {
+    speculation_.emplace(std::move(drafts), profile, options, vocabulary_, max_context());
+  }
   stats_.cache_tokens = runner_.cache().capacity_tokens();
   stats_.free_cache_tokens = stats_.cache_tokens;
   thread_ = std::thread([this] { serve(); });
@@ -77,8 +85,16 @@ ModelStats Generator::stats() const {
   const std::lock_guard lock(mutex_);
   ModelStats stats = stats_;
   stats.waiting_requests += std::ssize(arrivals_);
-  stats.recorded_graphs = runner_.recorded_graphs();
+  stats.recorded_graphs =
+      runner_.recorded_graphs() + (speculation_ ? speculation_->drafter().recorded_graphs() : 0);
   return stats;
+}
+
+void Generator::warm_up() {
+  runner_.warm_up();
+  if (speculation_) {
+    speculation_->drafter().warm_up();
+  }
 }
 
 std::string Generator::context_note() const {
@@ -208,6 +224,9 @@ void Generator::serve() {
       in_flight_.reset();
       end_all(FinishReason::none, std::current_exception());
       runner_.cache().clear();
+      if (speculation_) {
+        speculation_->drafter().reset();
+      }
     }
     report();
   }
@@ -231,6 +250,8 @@ bool Generator::take_arrivals() {
 }
 
 /// Queues the next step, and only then waits for the one before it, so the device never idles.
+/// Only drafts interrupt that: they follow the latest tokens, and decide where the next step
+/// starts.
 void Generator::advance() {
   if (has_cancellations_) {
     scheduler_.end_if([&](Sequence& sequence) {
@@ -241,11 +262,21 @@ void Generator::advance() {
       return is_cancelled;
     });
   }
+  if (speculation_) {
+    if (const std::vector<Drafter::Order> orders = speculation_->plan(scheduler_);
+        !orders.empty()) {
+      if (const std::optional<Flight> earlier = std::exchange(in_flight_, std::nullopt)) {
+        complete(*earlier);
+        return;
+      }
+      speculation_->draft(orders);
+    }
+  }
   std::optional<Flight> flight;
   if (Step step = scheduler_.schedule(); !step.entries.empty()) {
     flight = launch(std::move(step));
   }
-  if (profile_.overlaps_steps) {
+  if (profile_.overlaps_steps && !(flight && flight->step.drafts > 0)) {
     std::swap(flight, in_flight_);
   }
   if (flight) {
@@ -281,10 +312,39 @@ void Generator::complete(const Flight& flight) {
   runner_.wait(flight.ticket);
   for (const Step::Entry& entry : flight.step.entries) {
     Sequence& sequence = *entry.sequence;
-    if (entry.rows > 0 && !sequence.wants_logits && !sequence.ended) {
+    if (entry.drafts > 0) {
+      verify(flight.ticket, entry);
+    } else if (entry.rows > 0 && !sequence.wants_logits && !sequence.ended) {
       accept(sequence, runner_.choice(flight.ticket, entry));
     }
   }
+}
+
+/// Each row has chosen as a plain step would have, if the drafts before it were right. So the rows
+/// count up to the first whose choice is not its draft.
+void Generator::verify(const Runner::Ticket& ticket, const Step::Entry& entry) {
+  Sequence& sequence = *entry.sequence;
+  const auto chosen = [&](std::int64_t row) {
+    return runner_.choice(ticket, entry, row).chosen.token;
+  };
+  std::int64_t right = 0;
+  while (right < entry.drafts && chosen(right) == sequence.drafts[right]) {
+    ++right;
+  }
+  if (chosen(right) < 0) {
+    // A wrong draft may have overflowed, and spoilt the tokens before it.
+    scheduler_.end_or_retry(sequence);
+    return;
+  }
+  speculation_->drafter().learn(sequence, entry.drafts, right);
+  scheduler_.keep_drafts(entry, right);
+  std::int64_t row = 0;
+  for (; row <= right && !sequence.ended; ++row) {
+    accept(sequence, runner_.choice(ticket, entry, row));
+  }
+  sequence.request->count_drafts(entry.drafts, std::min(row, right));
+  drafted_tokens_ += entry.drafts;
+  accepted_tokens_ += std::min(row, right);
 }
 
 void Generator::accept(Sequence& sequence, Choice choice) {
@@ -329,6 +389,8 @@ void Generator::report() {
     stats_.waiting_requests = scheduler_.waiting();
     stats_.free_cache_tokens = runner_.cache().free_tokens();
     stats_.steps = steps_;
+    stats_.drafted_tokens = drafted_tokens_;
+    stats_.accepted_tokens = accepted_tokens_;
     stats_.preemptions = scheduler_.preemptions();
   }
   for (const Ending& ending : endings_) {

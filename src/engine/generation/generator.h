@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "engine/drafts/speculation.h"
 #include "engine/generation/generation_config.h"
 #include "engine/generation/request.h"
 #include "engine/generation/runner.h"
@@ -20,15 +21,16 @@ namespace treadle::engine {
 /// Thread-safe. Destroying it cancels the requests that are left.
 class Generator {
  public:
+  /// `drafts` counts only if the profile allows some.
   Generator(Decoder decoder, GenerationConfig config, std::optional<Tokenizer> tokenizer,
-            const Profile& profile, const ModelOptions& options);
+            const Profile& profile, const ModelOptions& options, DraftSource drafts = {});
   ~Generator();
 
   std::int64_t max_context() const { return runner_.max_context(); }
   /// For the end of a message: why the context is shorter than the model's, if it is.
   std::string context_note() const;
   ModelStats stats() const;
-  void warm_up() { runner_.warm_up(); }
+  void warm_up();
 
   std::shared_ptr<Request> submit(std::span<const std::int32_t> prompt,
                                   const GenerateOptions& options);
@@ -58,6 +60,7 @@ class Generator {
   void advance();
   Flight launch(Step step);
   void complete(const Flight& flight);
+  void verify(const Runner::Ticket& ticket, const Step::Entry& entry);
   void accept(Sequence& sequence, Choice choice);
   void end_all(FinishReason reason, const std::exception_ptr& error);
   void report();
@@ -76,11 +79,14 @@ class Generator {
   grammar::Constraints constraints_{tokenizer_, vocabulary_};
 
   Runner runner_;
+  std::optional<Speculation> speculation_;
   Scheduler scheduler_;
   std::optional<Flight> in_flight_;
   std::vector<Ending> endings_;
   bool has_cancellations_ = false;
   std::int64_t steps_ = 0;
+  std::int64_t drafted_tokens_ = 0;
+  std::int64_t accepted_tokens_ = 0;
 
   mutable std::mutex mutex_;
   std::condition_variable wake_;

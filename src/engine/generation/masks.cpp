@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "treadle/error.h"
 #include "treadle/layers.h"
 
 namespace treadle::engine {
@@ -34,6 +35,24 @@ Tensor add_masks(const Tensor& logits, const Tensor& table, const Tensor& words,
   return masked;
 }
 
+/// Writes the masks that follow each draft, as far as the constraint allows the drafts. Nothing
+/// reads what the later rows choose.
+void write_draft_masks(const Sequence& sequence, std::int32_t* words) {
+  grammar::Matcher matcher = *sequence.matcher;
+  for (const std::int32_t draft : sequence.drafts) {
+    if (!grammar::is_allowed(matcher.mask(), draft)) {
+      return;
+    }
+    try {
+      matcher.advance(draft);
+    } catch (const Error&) {
+      // If the draft is right, the request's own matcher fails in the same way.
+      return;
+    }
+    words = std::ranges::copy(matcher.mask(), words).out;
+  }
+}
+
 }  // namespace
 
 Tensor Masks::apply(const Tensor& logits, const Step& step, int turn, Stream& stream) {
@@ -52,6 +71,9 @@ Tensor Masks::apply(const Tensor& logits, const Step& step, int turn, Stream& st
     const Sequence& sequence = *entry.sequence;
     if (entry.rows > 0 && sequence.matcher && !sequence.ended) {
       std::ranges::copy(sequence.matcher->mask(), image.at(entry.first_row * width));
+      if (entry.drafts > 0) {
+        write_draft_masks(sequence, image.at((entry.first_row + 1) * width));
+      }
     }
   }
   words_.send(turn, 0, count, stream);

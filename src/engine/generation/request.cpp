@@ -59,7 +59,9 @@ Completion Request::read(std::chrono::milliseconds timeout) {
                    .cached_tokens = output_.cached_tokens,
                    .prefill_seconds = output_.prefill_seconds,
                    .decode_seconds = output_.decode_seconds,
-                   .top_logprobs = from(tokens_read_, output_.top_logprobs)};
+                   .top_logprobs = from(tokens_read_, output_.top_logprobs),
+                   .drafted_tokens = output_.drafted_tokens,
+                   .accepted_tokens = output_.accepted_tokens};
   text_read_ = output_.text.size();
   tokens_read_ = output_.tokens.size();
   return piece;
@@ -121,7 +123,7 @@ void Request::announce(std::unique_lock<std::mutex> lock) {
 
 bool Request::add(Choice choice, std::int64_t cached_tokens) {
   const auto [token, logprob] = choice.chosen;
-  const bool is_stop = std::ranges::binary_search(stop_tokens_, token);
+  const bool is_stop = is_stop_token(token);
   const std::string text = text_ ? text_->push(token, is_stop) : "";
   const double seconds = std::chrono::duration<double>(Clock::now() - submitted_).count();
   std::unique_lock lock(mutex_);
@@ -140,6 +142,16 @@ bool Request::add(Choice choice, std::int64_t cached_tokens) {
   }
   announce(std::move(lock));
   return is_stop || (text_ && text_->has_stopped());
+}
+
+bool Request::is_stop_token(std::int32_t token) const {
+  return std::ranges::binary_search(stop_tokens_, token);
+}
+
+void Request::count_drafts(std::int64_t drafted, std::int64_t accepted) {
+  const std::lock_guard lock(mutex_);
+  output_.drafted_tokens += drafted;
+  output_.accepted_tokens += accepted;
 }
 
 void Request::finish(FinishReason reason) {

@@ -38,6 +38,8 @@ class Request {
   bool is_cancelled() const { return cancelled_; }
   /// Adds a token, and says whether it is a stop token or completes a stop string.
   bool add(Choice choice, std::int64_t cached_tokens);
+  bool is_stop_token(std::int32_t token) const;
+  void count_drafts(std::int64_t drafted, std::int64_t accepted);
   void finish(FinishReason reason);
   void fail(std::exception_ptr error);
 

@@ -1,6 +1,7 @@
 #include "engine/generation/runner.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 namespace treadle::engine {
@@ -38,19 +39,19 @@ Runner::Runner(Decoder decoder, const Profile& profile, const ModelOptions& opti
     : decoder_(std::move(decoder)),
       profile_(profile),
       stream_(decoder_.backbone.device()),
-      state_(decoder_.backbone, profile.max_step_tokens, profile.max_batch, profile.pads_shapes,
+      state_(decoder_.backbone, profile.max_step_tokens, profile.max_rows(), profile.pads_shapes,
              stream_),
-      logits_(Tensor::empty({profile.max_batch, decoder_.head.vocabulary()}, DType::f32,
+      logits_(Tensor::empty({profile.max_rows(), decoder_.head.vocabulary()}, DType::f32,
                             stream_.device())),
       cache_(Cache::allocate(decoder_, profile, options.cache_tokens,
                              allowed_context(decoder_, options))),
       max_context_(std::min(allowed_context(decoder_, options), cache_.capacity_tokens())),
       batch_(cache_, limits(), max_context_, stream_),
-      sampler_(batch_, profile.max_batch, stream_.device(), profile.batch_invariant),
+      sampler_(batch_, profile.max_rows(), stream_.device(), profile.batch_invariant),
       token_buckets_({16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512}, 128,
                      profile.max_step_tokens),
       sequence_buckets_({1, 16, 64}, profile.max_batch, profile.max_batch),
-      row_buckets_({1, 2, 4, 8, 16, 24, 32, 48, 64}, 32, profile.max_batch),
+      row_buckets_({1, 2, 4, 8, 16, 24, 32, 48, 64}, 32, profile.max_rows()),
       graphs_(stream_.device(), [this](const Work& work, Stream& stream) { put(work, stream); }) {
   stream_.synchronize();
 }
@@ -60,12 +61,19 @@ Runner::~Runner() {
 }
 
 SchedulerLimits Runner::limits() const {
-  return {profile_.max_batch, profile_.max_step_tokens,
-          decoder_.backbone.description().short_context(), profile_.min_shared_tokens};
+  return {profile_.max_batch,
+          profile_.max_step_tokens,
+          decoder_.backbone.description().short_context(),
+          profile_.min_shared_tokens,
+          profile_.max_drafts,
+          profile_.max_rows()};
 }
 
 BatchShape Runner::shape_of(const Step& step) const {
   const std::int64_t sequences = std::ssize(step.entries);
+  if (step.drafts > 0 && step.tokens == step.rows) {
+    return verifying_shape(sequences, step.rows, turn_);
+  }
   BatchShape shape{.decodes = step.tokens == sequences && step.rows == sequences,
                    .tokens = step.tokens,
                    .sequences = sequences,
@@ -80,31 +88,52 @@ BatchShape Runner::shape_of(const Step& step) const {
   return shape;
 }
 
+/// A sequence that is padding costs little, so the only count that has graphs of its own is one.
+BatchShape Runner::verifying_shape(std::int64_t sequences, std::int64_t rows, int turn) const {
+  if (profile_.pads_shapes) {
+    rows = row_buckets_.round_up(rows);
+    sequences = sequences == 1 ? 1 : std::min(rows - 1, profile_.max_batch);
+  }
+  return {.decodes = true,
+          .tokens = rows,
+          .sequences = sequences,
+          .rows = rows,
+          .turn = turn,
+          .span = std::min(rows, 1 + profile_.max_drafts)};
+}
+
 std::vector<Runner::Work> Runner::all_work() const {
-  std::vector<Work> all;
+  std::set<Work> all;
   for (int turn = 0; turn < (profile_.overlaps_steps ? 2 : 1); ++turn) {
     for (const bool draws : {false, true}) {
-      for (std::int64_t rows = 1; rows <= profile_.max_batch; ++rows) {
-        if (!profile_.pads_shapes || row_buckets_.round_up(rows) == rows) {
-          const BatchShape shape{true, rows, rows, rows, turn};
-          all.emplace_back(Work::Kind::decode, shape, draws);
-          all.emplace_back(Work::Kind::head, shape, draws);
+      for (std::int64_t rows = 1; rows <= profile_.max_rows(); ++rows) {
+        const std::int64_t padded = profile_.pads_shapes ? row_buckets_.round_up(rows) : rows;
+        const BatchShape shape{true, padded, padded, padded, turn};
+        all.emplace(Work::Kind::head, shape, draws);
+        if (rows <= profile_.max_batch) {
+          all.emplace(Work::Kind::decode, shape, draws);
+        }
+        if (rows > 1 && rows <= 1 + profile_.max_drafts) {
+          all.emplace(Work::Kind::decode, verifying_shape(1, rows, turn), draws);
+        }
+        if (rows > 2 && profile_.max_drafts > 0 && profile_.max_batch > 1) {
+          all.emplace(Work::Kind::decode, verifying_shape(2, rows, turn), draws);
         }
       }
     }
     for (const std::int64_t sequences : sequence_buckets_.sizes()) {
-      all.emplace_back(Work::Kind::load, BatchShape{.sequences = sequences, .turn = turn});
+      all.emplace(Work::Kind::load, BatchShape{.sequences = sequences, .turn = turn});
     }
   }
   for (const std::int64_t sequences : sequence_buckets_.sizes()) {
     for (const std::int64_t tokens : token_buckets_.sizes()) {
       // Each sequence has a token.
       if (sequences <= sequence_buckets_.round_up(std::min(tokens, profile_.max_batch))) {
-        all.emplace_back(Work::Kind::body, BatchShape{.tokens = tokens, .sequences = sequences});
+        all.emplace(Work::Kind::body, BatchShape{.tokens = tokens, .sequences = sequences});
       }
     }
   }
-  return all;
+  return {all.begin(), all.end()};
 }
 
 void Runner::warm_up() {
@@ -155,8 +184,8 @@ Runner::Ticket Runner::launch(const Step& step, const std::function<void()>& rea
 }
 
 bool Runner::is_recorded(const Work& work) const {
-  return profile_.pads_shapes ||
-         (work.kind == Work::Kind::decode && work.shape.rows <= kMaxUnpaddedGraphRows);
+  return profile_.pads_shapes || (work.kind == Work::Kind::decode && work.shape.span == 1 &&
+                                  work.shape.rows <= kMaxUnpaddedGraphRows);
 }
 
 void Runner::run(const Work& work) {
@@ -193,9 +222,9 @@ void Runner::wait(const Ticket& ticket) {
   stream_.check();
 }
 
-Choice Runner::choice(const Ticket& ticket, const Step::Entry& entry) const {
-  return {batch_.choice(ticket.turn, entry.first_row),
-          sampler_.likeliest(ticket.turn, ticket.needs, entry.first_row,
+Choice Runner::choice(const Ticket& ticket, const Step::Entry& entry, std::int64_t row) const {
+  return {batch_.choice(ticket.turn, entry.first_row + row),
+          sampler_.likeliest(ticket.turn, ticket.needs, entry.first_row + row,
                              entry.sequence->sampling.top_logprobs)};
 }
 

@@ -27,6 +27,7 @@ class Runner {
   Cache& cache() { return cache_; }
   SchedulerLimits limits() const;
   std::int64_t max_context() const { return max_context_; }
+  bool overlaps_steps() const { return profile_.overlaps_steps; }
 
   void warm_up();
   std::int64_t recorded_graphs() const { return graphs_.size(); }
@@ -43,8 +44,8 @@ class Runner {
   /// Waits for the latest step, and copies rows of its logits.
   void download_logits(std::int64_t first_row, std::int64_t rows, float* target);
   void wait(const Ticket& ticket);
-  /// What a step chose for one of its entries: from wait() until the next launch but one.
-  Choice choice(const Ticket& ticket, const Step::Entry& entry) const;
+  /// What a step chose in one of an entry's rows: from wait() until the next launch but one.
+  Choice choice(const Ticket& ticket, const Step::Entry& entry, std::int64_t row = 0) const;
   /// After a failure: waits until the device has let go of the staging memory.
   void drain() noexcept;
 
@@ -64,6 +65,7 @@ class Runner {
   };
 
   BatchShape shape_of(const Step& step) const;
+  BatchShape verifying_shape(std::int64_t sequences, std::int64_t rows, int turn) const;
   std::vector<Work> all_work() const;
   bool is_recorded(const Work& work) const;
   void run(const Work& work);
@@ -73,7 +75,7 @@ class Runner {
   Profile profile_;
   Stream stream_;
   BackboneState state_;
-  /// f32, [max_batch, vocabulary].
+  /// f32, [max_rows, vocabulary].
   Tensor logits_;
   Cache cache_;
   std::int64_t max_context_;

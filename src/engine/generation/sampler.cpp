@@ -7,27 +7,31 @@
 namespace treadle::engine {
 namespace {
 
-/// The tokens that an entry's penalties count, apart from the last, which the host may not know.
+/// The tokens that a row's penalties count, apart from the last, which the host may not know.
 struct History {
-  explicit History(const Step::Entry& entry) {
+  History(const Step::Entry& entry, std::int64_t row) {
     const Sequence& sequence = *entry.sequence;
-    if (entry.rows == 0 || !sequence.sampling.has_penalty()) {
+    if (!sequence.sampling.has_penalty()) {
       return;
     }
-    const std::int64_t end = entry.end() - 1;
+    const std::int64_t end = entry.length_at(row) - 1;
+    const std::int64_t known = std::min<std::int64_t>(end, std::ssize(sequence.tokens));
     const std::int64_t prompt_end = std::min(sequence.prompt_length, end);
     const std::int64_t first = sequence.sampling.repetition_penalty == 1 ? prompt_end : 0;
-    tokens = std::span(sequence.tokens).subspan(first, end - first);
+    tokens = std::span(sequence.tokens).subspan(first, known - first);
+    drafts = std::span(sequence.drafts).first(end - known);
     prompt_length = prompt_end - first;
   }
 
+  std::size_t size() const { return tokens.size() + drafts.size(); }
+
   std::span<const std::int32_t> tokens;
+  std::span<const std::int32_t> drafts;
   std::int64_t prompt_length = 0;
 };
 
-std::span<const TokenBias> bias_of(const Step::Entry& entry) {
-  return entry.rows == 0 ? std::span<const TokenBias>()
-                         : entry.sequence->sampling.bias_after(entry.end());
+std::span<const TokenBias> bias_of(const Step::Entry& entry, std::int64_t row) {
+  return entry.sequence->sampling.bias_after(entry.length_at(row));
 }
 
 /// A list's length is part of a plan's key, so lists come in few lengths.
@@ -43,7 +47,7 @@ SamplingNeeds SamplingNeeds::of(const Step& step) {
     if (entry.rows > 0) {
       const Sampling& sampling = entry.sequence->sampling;
       needs.draws = needs.draws || sampling.temperature > 0 || sampling.logprobs;
-      needs.penalizes = needs.penalizes || sampling.has_penalty() || !bias_of(entry).empty();
+      needs.penalizes = needs.penalizes || sampling.has_penalty() || !bias_of(entry, 0).empty();
       needs.masks = needs.masks || entry.sequence->matcher.has_value();
       needs.top = std::max(needs.top, sampling.top_logprobs);
     }
@@ -57,8 +61,10 @@ struct Sampler::Layout {
     std::size_t tokens = 0;
     std::size_t entries = 0;
     for (const Step::Entry& entry : step.entries) {
-      tokens += History(entry).tokens.size();
-      entries += bias_of(entry).size();
+      for (std::int64_t row = 0; row < entry.rows; ++row) {
+        tokens += History(entry, row).size();
+        entries += bias_of(entry, row).size();
+      }
     }
     history_length = padded_length(tokens);
     bias_length = padded_length(entries);
@@ -120,46 +126,38 @@ void Sampler::rehearse_lists(const Tensor& logits, Stream& stream) const {
 
 void Sampler::write_lists(const Step& step, const BatchShape& shape, const Layout& at) const {
   const StepWords::Image image = lists_.image(shape.turn);
-  // Rows of padding, and those of a request for logits, keep these and have empty lists.
-  for (std::int64_t row = 0; row < shape.rows; ++row) {
-    image.set_real(at.repetition + row, 1);
-    image.set_real(at.presence + row, 0);
-    image.set_real(at.frequency + row, 0);
-  }
-
+  std::int64_t row = 0;
   std::int64_t tokens = 0;
   std::int64_t entries = 0;
-  std::int64_t started_rows = 0;
-  const auto start_rows_up_to = [&](std::int64_t row) {
-    for (; started_rows <= row; ++started_rows) {
-      image.set(at.history_starts + started_rows, tokens);
-      image.set(at.bias_starts + started_rows, entries);
-    }
+  // The row's last token goes in as output, which it is not if it ends the prompt.
+  const auto start_row = [&](const Sampling& sampling, bool has_output) {
+    image.set(at.history_starts + row, tokens);
+    image.set(at.bias_starts + row, entries);
+    image.set_real(at.repetition + row, sampling.repetition_penalty);
+    image.set_real(at.presence + row, has_output ? sampling.presence_penalty : 0);
+    image.set_real(at.frequency + row, has_output ? sampling.frequency_penalty : 0);
   };
   for (const Step::Entry& entry : step.entries) {
-    if (entry.rows == 0) {
-      continue;
-    }
-    const std::int64_t row = entry.first_row;
-    start_rows_up_to(row);
-    const Sampling& sampling = entry.sequence->sampling;
-    image.set_real(at.repetition + row, sampling.repetition_penalty);
-    // The row's last token goes in as output, which it is not if it ends the prompt.
-    if (entry.end() > entry.sequence->prompt_length) {
-      image.set_real(at.presence + row, sampling.presence_penalty);
-      image.set_real(at.frequency + row, sampling.frequency_penalty);
-    }
-    const History history(entry);
-    image.set(at.prompt_lengths + row, history.prompt_length);
-    std::ranges::copy(history.tokens, image.at(at.history + tokens));
-    tokens += std::ssize(history.tokens);
-    for (const TokenBias& bias : bias_of(entry)) {
-      image.set(at.bias_tokens + entries, bias.token);
-      image.set_real(at.bias_values + entries, bias.value);
-      ++entries;
+    const Sequence& sequence = *entry.sequence;
+    for (std::int64_t own_row = 0; own_row < entry.rows; ++own_row, ++row) {
+      start_row(sequence.sampling, entry.length_at(own_row) > sequence.prompt_length);
+      const History history(entry, own_row);
+      image.set(at.prompt_lengths + row, history.prompt_length);
+      std::ranges::copy(history.drafts,
+                        std::ranges::copy(history.tokens, image.at(at.history + tokens)).out);
+      tokens += std::ssize(history);
+      for (const TokenBias& bias : bias_of(entry, own_row)) {
+        image.set(at.bias_tokens + entries, bias.token);
+        image.set_real(at.bias_values + entries, bias.value);
+        ++entries;
+      }
     }
   }
-  start_rows_up_to(shape.rows);
+  for (; row < shape.rows; ++row) {
+    start_row(Sampling(), false);
+  }
+  image.set(at.history_starts + row, tokens);
+  image.set(at.bias_starts + row, entries);
 }
 
 void Sampler::add_penalties(const StepWords& lists, const Layout& at, const BatchShape& shape,

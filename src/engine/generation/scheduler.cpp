@@ -37,6 +37,7 @@ Step Scheduler::schedule() {
     waiting_.pop_front();
     add_entry(running_.back(), 0, step);
   }
+  add_drafts(step);
   if (StatePool* states = cache_.states()) {
     step.moves = states->take_moves();
   }
@@ -104,6 +105,7 @@ bool Scheduler::grow(Sequence& sequence) {
     waiting_.push_front(std::move(running_.back()));
     running_.pop_back();
     cache_.release(waiting_.front()->cache);
+    waiting_.front()->drafts.clear();
     ++preemptions_;
     if (waiting_.front().get() == &sequence) {
       return false;
@@ -138,10 +140,72 @@ void Scheduler::add_entry(const SequencePtr& sequence, std::int64_t reserved, St
     sequence->last_row = entry.first_row;
     ++sequence->unread;
   }
-  cache_.append(sequence->cache, entry.count, sequence->tokens);
+  // Otherwise add_drafts() does this.
+  if (sequence->drafts.empty()) {
+    cache_.append(sequence->cache, entry.count, sequence->tokens);
+  }
   step.tokens += entry.count;
   step.rows += entry.rows;
   step.entries.push_back(std::move(entry));
+}
+
+std::int64_t Scheduler::draft_room() const {
+  if (!waiting_.empty() && running() < limits_.max_batch) {
+    return 0;
+  }
+  std::int64_t room = limits_.max_rows;
+  for (const SequencePtr& sequence : running_) {
+    const std::int64_t left = sequence->length() - sequence->cache.tokens;
+    if (sequence->length() == sequence->prompt_length || left > 1 + limits_.max_drafts) {
+      return 0;
+    }
+    room -= left;
+  }
+  return std::max<std::int64_t>(room, 0);
+}
+
+std::int64_t Scheduler::draft_limit(const Sequence& sequence) const {
+  // There are several after a state has gone back.
+  const std::int64_t left = sequence.length() - sequence.cache.tokens;
+  std::int64_t limit =
+      std::min({1 + limits_.max_drafts - left, cache_.guess_limit(sequence.cache) - left,
+                sequence.max_length - sequence.length() - 1});
+  if (limits_.short_context > 0 && !sequence.is_long) {
+    limit = std::min(limit, limits_.short_context - sequence.length());
+  }
+  return sequence.takes_drafts ? std::max<std::int64_t>(limit, 0) : 0;
+}
+
+/// Last, so that drafts get only the pages and states that nothing else needs.
+void Scheduler::add_drafts(Step& step) {
+  for (Step::Entry& entry : step.entries) {
+    Sequence& sequence = *entry.sequence;
+    entry.first_row += step.drafts;
+    sequence.last_row = entry.first_row;
+    const std::int64_t count = std::ssize(sequence.drafts);
+    if (count == 0) {
+      continue;
+    }
+    if (cache_.reserve(sequence.cache, entry.end() + count) &&
+        cache_.begin_guesses(sequence.cache)) {
+      entry.drafts = count;
+    } else {
+      sequence.drafts.clear();
+    }
+    entry.count += entry.drafts;
+    entry.rows += entry.drafts;
+    step.drafts += entry.drafts;
+    cache_.append(sequence.cache, entry.count, sequence.tokens);
+  }
+  step.tokens += step.drafts;
+  step.rows += step.drafts;
+}
+
+void Scheduler::keep_drafts(const Step::Entry& entry, std::int64_t right) {
+  Sequence& sequence = *entry.sequence;
+  cache_.take_back(sequence.cache, entry.end() - entry.drafts + right);
+  sequence.unread += right;
+  sequence.drafts.clear();
 }
 
 void Scheduler::append(Sequence& sequence, std::int32_t token) {
@@ -153,6 +217,7 @@ void Scheduler::append(Sequence& sequence, std::int32_t token) {
 
 void Scheduler::end(Sequence& sequence) {
   sequence.ended = true;
+  sequence.draft_record = nullptr;
   cache_.release(sequence.cache);
   const auto is_it = [&](const SequencePtr& other) { return other.get() == &sequence; };
   if (std::erase_if(running_, is_it) == 0) {
@@ -164,6 +229,7 @@ void Scheduler::end_if(const std::function<bool(Sequence&)>& should_end) {
   const auto ends = [&](const SequencePtr& sequence) {
     sequence->ended = should_end(*sequence);
     if (sequence->ended) {
+      sequence->draft_record = nullptr;
       cache_.release(sequence->cache);
     }
     return sequence->ended;
@@ -176,13 +242,16 @@ void Scheduler::end_if(const std::function<bool(Sequence&)>& should_end) {
 // masked weight of 0 times infinity is NaN. So a sound prefix may have been shared in a bad state.
 bool Scheduler::end_or_retry(Sequence& sequence) {
   cache_.roll_back(sequence.cache);
-  const bool retries = sequence.cache.has_borrowed;
+  const bool retries = sequence.cache.has_borrowed || !sequence.drafts.empty();
   if (retries) {
     // A copy, since a step under way may still hold a token for the original.
     const SequencePtr copy = waiting_.emplace_front(std::make_shared<Sequence>(sequence));
     copy->cache.borrows = false;
     copy->unread = 0;
     copy->cached = 0;
+    copy->drafts.clear();
+    copy->takes_drafts = false;
+    copy->draft_record = nullptr;
   }
   end(sequence);
   return retries;

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "engine/generation/cache.h"
@@ -15,11 +16,16 @@
 
 namespace treadle::engine {
 
+class DraftRecord;
 class Request;
 
 struct Sequence {
   /// Those known, and those that a step has been told to choose.
   std::int64_t length() const { return std::ssize(tokens) + unread; }
+  /// The token at a position, or the draft for it.
+  std::int32_t token_at(std::int64_t position) const {
+    return position < std::ssize(tokens) ? tokens[position] : drafts[position - std::ssize(tokens)];
+  }
 
   // The owner sets these.
   std::shared_ptr<Request> request;
@@ -30,6 +36,11 @@ struct Sequence {
   Holding cache;
   /// If the output is constrained: it has had every token that has been read.
   std::optional<grammar::Matcher> matcher{};
+  /// Guesses at what follows `tokens`, for the next step to verify. See Scheduler::draft_limit().
+  std::vector<std::int32_t> drafts{};
+  bool takes_drafts = true;
+  /// What the source of drafts keeps about the sequence, until it ends.
+  std::shared_ptr<DraftRecord> draft_record{};
 
   // The scheduler sets these.
   bool ended = false;
@@ -45,6 +56,8 @@ struct Step {
   /// The tokens [start, start + count) of a sequence. The last `rows` of them need logits.
   struct Entry {
     std::int64_t end() const { return start + count; }
+    /// How many of the sequence's tokens come before the one that a row chooses.
+    std::int64_t length_at(std::int64_t row) const { return end() - rows + row + 1; }
 
     SequencePtr sequence;
     std::int64_t start = 0;
@@ -53,11 +66,14 @@ struct Step {
     std::int64_t rows = 0;
     /// If not -1, the one token is not yet known: this row of the step before chooses it.
     std::int64_t source_row = -1;
+    /// How many of the last tokens are drafts. Each adds a row.
+    std::int64_t drafts = 0;
   };
 
   std::vector<Entry> entries;
   std::int64_t tokens = 0;
   std::int64_t rows = 0;
+  std::int64_t drafts = 0;
   StateMoves moves;
   /// Whether every entry decodes, and neighbours begin with so many of the same pages that reading
   /// those once pays.
@@ -72,10 +88,14 @@ struct SchedulerLimits {
   std::int64_t short_context = 0;
   /// As in Profile.
   std::int64_t min_shared_tokens = 0;
+  std::int64_t max_drafts = 0;
+  /// Bounds the rows of a step with drafts instead of `max_batch`.
+  std::int64_t max_rows = 0;
 };
 
 /// First come, first served: when pages run out, the latest sequence gives up its own, and is
-/// computed again later. When schedule() is called, only the latest step may have unread tokens.
+/// computed again later. When schedule() is called, only the latest step may have unread tokens,
+/// and none if it has drafts or the next is to have some.
 class Scheduler {
  public:
   Scheduler(Cache& cache, const SchedulerLimits& limits) : cache_(cache), limits_(limits) {}
@@ -86,13 +106,24 @@ class Scheduler {
   Step schedule();
   /// Gives a sequence the earliest of its unread tokens.
   void append(Sequence& sequence, std::int32_t token);
+  /// For an entry with drafts, before its tokens are appended: keeps the first `right` of them, and
+  /// makes one more token than that unread.
+  void keep_drafts(const Step::Entry& entry, std::int64_t right);
   /// Takes a sequence out, and frees its pages, even while a step on it is under way.
   void end(Sequence& sequence);
   /// Ends the sequences for which `should_end` is true.
   void end_if(const std::function<bool(Sequence&)>& should_end);
   /// Ends a sequence whose K/V is not sound, so that nobody shares it. If some of that came from
-  /// another sequence, a copy that borrows nothing takes its place, and the result is true.
+  /// another sequence or from drafts, a copy that takes neither has its place, and the result is
+  /// true.
   bool end_or_retry(Sequence& sequence);
+
+  /// How many drafts the next step has room for. None while a prompt is under way or could start,
+  /// or a request waits for memory.
+  std::int64_t draft_room() const;
+  /// How many of them one of running_sequences() may have. The step drops those that get no page.
+  std::int64_t draft_limit(const Sequence& sequence) const;
+  std::span<const SequencePtr> running_sequences() const { return running_; }
 
   std::int64_t running() const { return std::ssize(running_); }
   std::int64_t waiting() const { return std::ssize(waiting_); }
@@ -104,6 +135,7 @@ class Scheduler {
   bool grow(Sequence& sequence);
   bool admit(Sequence& sequence);
   void add_entry(const SequencePtr& sequence, std::int64_t reserved, Step& step);
+  void add_drafts(Step& step);
   void group_by_prefix(Step& step) const;
 
   Cache& cache_;

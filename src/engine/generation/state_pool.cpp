@@ -49,7 +49,26 @@ void StatePool::settle(StateHolding& holding) {
   drop_pending(holding);
 }
 
+void StatePool::save(StateHolding& holding) {
+  holding.saved_slot = slots_.allocate();
+  moves_.before.push_back({holding.slot, holding.saved_slot});
+}
+
+void StatePool::restore(StateHolding& holding, std::int64_t tokens) {
+  std::swap(holding.slot, holding.saved_slot);
+  if (holding.pending && holding.pending->tokens > tokens) {
+    drop_pending(holding);
+  }
+}
+
+void StatePool::drop_saved(StateHolding& holding) {
+  if (holding.saved_slot >= 0) {
+    slots_.release(std::exchange(holding.saved_slot, -1));
+  }
+}
+
 void StatePool::release(StateHolding& holding) {
+  drop_saved(holding);
   drop_pending(holding);
   if (holding.slot >= 0) {
     slots_.release(holding.slot);

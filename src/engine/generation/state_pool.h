@@ -42,6 +42,8 @@ struct StateHolding {
   std::optional<Snapshot> pending;
   /// Of the snapshot that the answer's next one replaces.
   std::optional<PrefixId> latest;
+  /// While tokens that may be taken back pass the state: its copy from before them.
+  std::int32_t saved_slot = -1;
 };
 
 /// Like the cache, it only keeps the books.
@@ -62,6 +64,12 @@ class StatePool {
   /// Offers the pending snapshot, if its prefix is known. Not while its own step is being
   /// scheduled.
   void settle(StateHolding& holding);
+  /// Copies the state ahead of the next step. There must be room.
+  void save(StateHolding& holding);
+  /// Goes back to that copy, which has had `tokens`.
+  void restore(StateHolding& holding, std::int64_t tokens);
+  /// Gives up the copy, if there is one.
+  void drop_saved(StateHolding& holding);
   void release(StateHolding& holding);
   /// No slot may be held.
   void clear();

@@ -13,7 +13,7 @@
 #include "core/fail.h"
 #include "core/weight_formats.h"
 #include "engine/support/files.h"
-#include "engine/support/utf8.h"
+#include "text/utf8.h"
 
 namespace treadle::engine::gguf {
 namespace {

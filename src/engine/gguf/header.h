@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "engine/checkpoint/safetensors.h"
-#include "engine/support/json.h"
+#include "text/json.h"
 
 namespace treadle::engine::gguf {
 

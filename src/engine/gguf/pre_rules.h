@@ -4,7 +4,7 @@
 #include <array>
 #include <string_view>
 
-#include "engine/support/json.h"
+#include "text/json.h"
 
 namespace treadle::engine::gguf {
 

@@ -5,7 +5,7 @@
 #include "core/fail.h"
 #include "engine/grammar/json_grammar.h"
 #include "engine/grammar/regex.h"
-#include "engine/support/utf8.h"
+#include "text/utf8.h"
 
 namespace treadle::engine::grammar {
 namespace {

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "core/fail.h"
-#include "engine/support/utf8.h"
+#include "text/utf8.h"
 
 namespace treadle::engine::grammar {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "core/fail.h"
 #include "engine/grammar/regex.h"
-#include "engine/support/json.h"
-#include "engine/support/utf8.h"
+#include "text/json.h"
+#include "text/utf8.h"
 
 namespace treadle::engine::grammar {
 namespace {

@@ -6,8 +6,8 @@
 #include <map>
 
 #include "core/fail.h"
-#include "engine/support/json.h"
-#include "engine/support/utf8.h"
+#include "text/json.h"
+#include "text/utf8.h"
 
 namespace treadle::engine::grammar {
 namespace {

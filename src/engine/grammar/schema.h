@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "engine/grammar/dfa.h"
-#include "engine/support/json.h"
+#include "text/json.h"
 
 namespace treadle::engine::grammar {
 

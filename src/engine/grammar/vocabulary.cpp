@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "engine/grammar/grammar.h"
-#include "engine/tokenizer/token_bytes.h"
+#include "text/token_bytes.h"
 
 namespace treadle::engine::grammar {
 namespace {

@@ -13,10 +13,14 @@ namespace treadle::engine::grammar {
 using Mask = std::vector<std::uint16_t>;
 inline constexpr int kMaskWordBits = 16;
 
-inline void set_allowed(Mask& mask, std::int32_t token, bool is_allowed = true) {
+inline bool is_allowed(const Mask& mask, std::int32_t token) {
+  return ((mask[token / kMaskWordBits] >> (token % kMaskWordBits)) & 1) != 0;
+}
+
+inline void set_allowed(Mask& mask, std::int32_t token, bool allows = true) {
   const unsigned bit = 1U << (token % kMaskWordBits);
   std::uint16_t& word = mask[token / kMaskWordBits];
-  word = static_cast<std::uint16_t>(is_allowed ? word | bit : word & ~bit);
+  word = static_cast<std::uint16_t>(allows ? word | bit : word & ~bit);
 }
 
 /// The most characters in a token that counts as plain.

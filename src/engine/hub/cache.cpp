@@ -11,7 +11,8 @@
 #include <cstdio>
 
 #include "core/fail.h"
-#include "engine/support/json.h"
+#include "engine/support/files.h"
+#include "text/json.h"
 
 namespace treadle::engine {
 namespace {
@@ -35,7 +36,7 @@ void try_write(const std::string& path, std::string_view contents) {
 std::optional<bool> is_listed(const std::string& tree_path, std::string_view file) {
   try {
     if (is_file(tree_path)) {
-      if (const Json tree = Json::load(tree_path); tree.int_or("format_version", 0) == 1) {
+      if (const Json tree = load_json(tree_path); tree.int_or("format_version", 0) == 1) {
         return tree.at("files").contains(file);
       }
     }

@@ -165,11 +165,11 @@ bool ModelSource::contains(std::string_view file) {
 
 std::optional<Json> ModelSource::find_json(std::string_view file) {
   const std::optional<std::string> path = find(file);
-  return path ? std::optional(Json::load(*path)) : std::nullopt;
+  return path ? std::optional(load_json(*path)) : std::nullopt;
 }
 
 Json ModelSource::require_json(std::string_view file) {
-  return Json::load(require(file));
+  return load_json(require(file));
 }
 
 void ModelSource::finish() {

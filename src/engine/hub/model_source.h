@@ -9,7 +9,7 @@
 
 #include "engine/hub/progress.h"
 #include "engine/hub/settings.h"
-#include "engine/support/json.h"
+#include "text/json.h"
 
 namespace treadle::engine {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/models/description.h"
-#include "engine/support/json.h"
+#include "text/json.h"
 
 /// A config's model_type, and the function that describes such a model. Keys that the config lacks
 /// take the defaults of transformers' class for that type.

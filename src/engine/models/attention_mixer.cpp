@@ -152,6 +152,7 @@ class Attention final : public Mixer {
                      .window = mixer_.window,
                      .softcap = mixer_.softcap,
                      .q_starts = call.inputs.starts,
+                     .max_q_len = call.inputs.max_q_len(),
                      .sinks = sinks_,
                      .k_scale = pages.k_scale,
                      .v_scale = pages.v_scale,

@@ -48,6 +48,11 @@ struct CacheInputs {
 
 /// A batch of packed sequences, in device memory. Tokens after the last sequence are padding.
 struct BackboneInputs {
+  /// As paged_attention() takes it.
+  std::optional<std::int64_t> max_q_len() const {
+    return starts && max_length > 0 ? std::optional(max_length) : std::nullopt;
+  }
+
   Tensor ids;
   /// Needed if the model has a table of token types.
   Tensor type_ids;
@@ -57,8 +62,9 @@ struct BackboneInputs {
   Tensor long_positions;
   /// Where each sequence starts. With a cache, not given means one token for each sequence.
   Tensor starts;
-  /// Without a cache every sequence is whole, and has at most `max_length` tokens.
+  /// Without a cache every sequence is whole.
   std::optional<CacheInputs> cache;
+  /// The most tokens that one sequence has in the batch. With a cache it may be 0, for any number.
   std::int64_t max_length = 0;
 };
 

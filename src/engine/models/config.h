@@ -6,7 +6,7 @@
 #include <optional>
 #include <string_view>
 
-#include "engine/support/json.h"
+#include "text/json.h"
 #include "treadle/activation.h"
 #include "treadle/dtype.h"
 

@@ -71,6 +71,7 @@ class LatentAttention final : public Mixer {
                      .causal = true,
                      .scale = mixer_.scale,
                      .q_starts = call.inputs.starts,
+                     .max_q_len = call.inputs.max_q_len(),
                      .k_scale = pages.k_scale,
                      .v_scale = pages.k_scale,
                      .shared_prefixes = cache.shared_prefixes,

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/support/json.h"
 #include "engine/tokenizer/pattern.h"
+#include "text/json.h"
 
 namespace treadle::engine {
 

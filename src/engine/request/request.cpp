@@ -9,13 +9,11 @@
 #include <span>
 
 #include "core/fail.h"
-#include "engine/support/json.h"
 #include "engine/template/prompt.h"
+#include "text/json.h"
 
 namespace treadle {
 namespace {
-
-using engine::Json;
 
 constexpr std::int32_t kMaxId = std::numeric_limits<std::int32_t>::max();
 
@@ -110,7 +108,7 @@ void ignore_unless(bool is_usual, const Json& value, GenerateRequest& request) {
 
 /// Sets the template's variables to `members`, and keeps those that it has under other names.
 void set_variables(const std::map<std::string_view, Json>& members, GenerateRequest& request) {
-  engine::JsonWriter variables;
+  JsonWriter variables;
   variables.begin_object();
   for (const Json& earlier : engine::read_variables(request.chat).members()) {
     if (!members.contains(earlier.key())) {

@@ -101,6 +101,12 @@ std::string read_file(const std::string& path, std::size_t max_bytes) {
   }
 }
 
+Json load_json(const std::string& path) {
+  const std::string text = read_file(path, kMaxJsonBytes);
+  reject_git_lfs_pointer(text, path);
+  return Json::parse(text, path);
+}
+
 void reject_git_lfs_pointer(std::string_view contents, std::string_view path) {
   if (contents.starts_with("version https://git-lfs.")) {
     fail_invalid(

@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "text/json.h"
+
 namespace treadle::engine {
 
 /// These follow symbolic links.
@@ -31,6 +33,7 @@ void make_directories(const std::string& path);
 
 /// The whole file or pipe. One that is longer than `max_bytes` is an invalid_argument.
 std::string read_file(const std::string& path, std::size_t max_bytes);
+Json load_json(const std::string& path);
 
 /// Fails, saying what to do, if `contents` is the stub that Git leaves in place of a large file.
 void reject_git_lfs_pointer(std::string_view contents, std::string_view path);

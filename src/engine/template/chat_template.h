@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/support/json.h"
+#include "text/json.h"
 #include "treadle/model.h"
 
 namespace treadle::engine {

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "engine/support/json.h"
+#include "text/json.h"
 
 namespace treadle::engine::jinja {
 namespace {

@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/support/utf8.h"
 #include "engine/template/budget.h"
+#include "text/utf8.h"
 
 namespace treadle::engine::jinja {
 

@@ -3,8 +3,8 @@
 
 #include <string_view>
 
-#include "engine/support/json.h"
 #include "engine/template/value.h"
+#include "text/json.h"
 
 namespace treadle::engine::jinja {
 

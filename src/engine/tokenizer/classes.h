@@ -4,9 +4,9 @@
 
 #include <string_view>
 
-#include "engine/support/json.h"
 #include "engine/tokenizer/blueprint.h"
 #include "engine/tokenizer/settings.h"
+#include "text/json.h"
 
 namespace treadle::engine::tokenizer {
 

@@ -8,6 +8,7 @@
 
 #include "core/fail.h"
 #include "engine/hub/model_source.h"
+#include "engine/support/files.h"
 #include "engine/tokenizer/classes.h"
 #include "engine/tokenizer/models.h"
 
@@ -180,7 +181,7 @@ CheckpointTokenizer load_tokenizer(ModelSource& source, const Json& model_config
 
   CheckpointTokenizer result;
   if (path) {
-    const Json file = Json::load(*path);
+    const Json file = load_json(*path);
     Blueprint blueprint(file, *path);
     const TokenizerClass& chosen = choose_class(config, model_config, blueprint);
     layers.insert(layers.begin(), Json::parse(chosen.defaults, std::string(chosen.name)));

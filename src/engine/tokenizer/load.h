@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "engine/support/json.h"
 #include "engine/template/chat_template.h"
+#include "text/json.h"
 #include "treadle/tokenizer.h"
 
 namespace treadle::engine {

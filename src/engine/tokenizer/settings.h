@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "engine/support/json.h"
 #include "engine/tokenizer/added_tokens.h"
+#include "text/json.h"
 
 namespace treadle::engine::tokenizer {
 

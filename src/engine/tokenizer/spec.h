@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "core/fail.h"
-#include "engine/support/json.h"
 #include "engine/tokenizer/unicode.h"
+#include "text/json.h"
 
 namespace treadle::engine::tokenizer {
 

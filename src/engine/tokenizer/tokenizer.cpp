@@ -5,7 +5,7 @@
 
 #include "core/fail.h"
 #include "engine/gguf/vocabulary.h"
-#include "engine/support/json.h"
+#include "engine/support/files.h"
 #include "engine/tokenizer/blueprint.h"
 #include "engine/tokenizer/decoder.h"
 #include "engine/tokenizer/models.h"
@@ -13,6 +13,7 @@
 #include "engine/tokenizer/post_processor.h"
 #include "engine/tokenizer/pre_tokenizers.h"
 #include "engine/tokenizer/unicode.h"
+#include "text/json.h"
 
 namespace treadle {
 
@@ -274,12 +275,12 @@ Tokenizer Tokenizer::from_file(const std::string& path) {
   if (engine::gguf::is_gguf_file(path)) {
     return engine::gguf::load_tokenizer(path);
   }
-  return Blueprint(engine::Json::load(path), path).build();
+  return Blueprint(engine::load_json(path), path).build();
 }
 
 Tokenizer Tokenizer::from_json(std::string_view json) {
   const std::string origin = "tokenizer.json";
-  return Blueprint(engine::Json::parse(json, origin), origin).build();
+  return Blueprint(Json::parse(json, origin), origin).build();
 }
 
 Encoding Tokenizer::encode(std::string_view text, const EncodeOptions& options) const {

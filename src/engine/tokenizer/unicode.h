@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "engine/support/utf8.h"
+#include "text/utf8.h"
 
 namespace treadle::engine::tokenizer {
 

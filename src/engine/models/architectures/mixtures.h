@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "engine/models/description.h"
-#include "engine/support/json.h"
+#include "text/json.h"
 
 namespace treadle::engine {
 

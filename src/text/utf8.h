@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-namespace treadle::engine {
+namespace treadle {
 
 struct Utf8Char {
   char32_t code_point;
@@ -61,4 +61,4 @@ inline void append_utf8_char(std::string& text, char32_t code_point) {
   }
 }
 
-}  // namespace treadle::engine
+}  // namespace treadle

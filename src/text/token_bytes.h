@@ -1,4 +1,4 @@
-// The bytes that a token adds to a text. Header-only and on the public Tokenizer, for the server.
+// The bytes that a token adds to a text.
 #pragma once
 
 #include <array>
@@ -7,10 +7,10 @@
 #include <string>
 #include <string_view>
 
-#include "engine/support/utf8.h"
+#include "text/utf8.h"
 #include "treadle/tokenizer.h"
 
-namespace treadle::engine {
+namespace treadle {
 
 class TokenBytes {
  public:
@@ -58,4 +58,4 @@ class TokenBytes {
   std::size_t anchor_bytes_;
 };
 
-}  // namespace treadle::engine
+}  // namespace treadle

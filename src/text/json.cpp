@@ -1,4 +1,4 @@
-#include "engine/support/json.h"
+#include "text/json.h"
 
 #include <array>
 #include <cmath>
@@ -9,10 +9,9 @@
 #include <vector>
 
 #include "core/fail.h"
-#include "engine/support/files.h"
-#include "engine/support/utf8.h"
+#include "text/utf8.h"
 
-namespace treadle::engine {
+namespace treadle {
 
 /// All values in three flat arrays, so that a vocabulary costs a handful of allocations.
 struct JsonDocument {
@@ -244,7 +243,6 @@ Json Json::parse(std::string_view text, std::string origin) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
     fail_invalid("{} is UTF-16 text; save it as UTF-8", origin);
   }
-  reject_git_lfs_pointer(text, origin);
   // The parser would take a zero byte for the end of the text.
   if (const std::size_t zero = text.find('\0'); zero != std::string_view::npos) {
     fail_invalid("{} is not valid JSON: byte {} is zero", origin, zero);
@@ -261,10 +259,6 @@ Json Json::parse(std::string_view text, std::string origin) {
     fail_invalid("{} is not valid JSON: {}", document->origin, error);
   }
   return {std::move(document), 0};
-}
-
-Json Json::load(const std::string& path) {
-  return parse(read_file(path, kMaxJsonBytes), path);
 }
 
 Kind Json::kind() const {
@@ -509,4 +503,4 @@ void append_json_char(std::string& text, char32_t code_point) {
   }
 }
 
-}  // namespace treadle::engine
+}  // namespace treadle

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <utility>
 
-namespace treadle::engine {
+namespace treadle {
 
 inline constexpr std::size_t kMaxJsonBytes = std::size_t{256} << 20;
 inline constexpr std::size_t kMaxJsonValues = 8'000'000;
@@ -31,7 +31,6 @@ class Json {
   /// Accepts a UTF-8 byte-order mark and Python's NaN and Infinity. Messages call the text
   /// `origin`.
   static Json parse(std::string_view text, std::string origin);
-  static Json load(const std::string& path);
 
   /// A null that belongs to no document.
   Json() = default;
@@ -156,4 +155,4 @@ class JsonWriter {
 /// Appends a character as it is written inside a JSON string.
 void append_json_char(std::string& text, char32_t code_point);
 
-}  // namespace treadle::engine
+}  // namespace treadle
