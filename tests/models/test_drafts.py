@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import treadle
+from draft_traffic import draft_traffic
 from family_oracles import FAMILIES, tiny_family
 from generation_oracles import OVERFLOWING_TOKEN, overflowing_decoder, sentence_piece_decoder
 from model_oracles import tiny_decoder, tiny_encoder
@@ -31,6 +32,20 @@ def test_each_family_takes_back_wrong_drafts(name, device):
     assert_same(actual, expected)
     assert actual.accepted_tokens < actual.drafted_tokens
     assert expected.drafted_tokens == 0
+
+
+@pytest.mark.parametrize("draft", ["lookup", "itself"])
+@pytest.mark.parametrize("name", ["llama", "gemma4-edge", "gpt_oss", "qwen3_next", "deepseek_v3"])
+def test_with_invariance_drafts_change_no_bit(name, draft, device):
+    folder = tiny_decoder(name) if name == "llama" else tiny_family(name)
+    source = folder if draft == "itself" else draft
+    tally, stats = draft_traffic(folder, source, device, batch_invariant=True)
+    assert not tally.different
+    assert 20 < stats.accepted_tokens < stats.drafted_tokens
+
+
+def test_without_invariance_they_do(llama):
+    assert draft_traffic(llama, llama, "cpu")[0].different
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
