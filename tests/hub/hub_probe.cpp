@@ -21,7 +21,7 @@ int main(int argc, char** argv) {
     return progress.done_bytes < cancel_after;
   };
 
-  JsonWriter reply;
+  treadle::JsonWriter reply;
   reply.begin_object().key("paths").begin_array();
   try {
     HubSettings settings = HubSettings::from_environment();

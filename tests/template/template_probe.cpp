@@ -78,6 +78,6 @@ int main() {
   std::setlocale(LC_ALL, "");
   std::ios::sync_with_stdio(false);
   for (std::string line; std::getline(std::cin, line);) {
-    std::cout << answer(Json::parse(line, "request")) << '\n' << std::flush;
+    std::cout << answer(treadle::Json::parse(line, "request")) << '\n' << std::flush;
   }
 }
