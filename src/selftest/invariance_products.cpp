@@ -141,12 +141,19 @@ void add_quantized_cases(Suite& suite, const Pieces& pieces) {
                    product_case(with(usual, Form::normalized), pieces));
   add(suite, "quantized/gated", product_case(with(usual, Form::gated), pieces));
   add(suite, "quantized/epilogue", product_case(with(usual, Form::epilogue), pieces));
+  for (const Form form : {Form::gated, Form::epilogue}) {
+    Problem problem = with({fp8, kWholeRow, GroupShift::none, DType::f32}, form);
+    problem.out = DType::bf16;
+    problem.rounds = true;
+    add(suite, form == Form::gated ? "quantized/fp8/gated" : "quantized/fp8/epilogue",
+        product_case(problem, pieces));
+  }
   for (const WeightKind& kind :
        {WeightKind{int4, 32, GroupShift::offset, DType::f16, true}, WeightKind{int8, kWholeRow},
         WeightKind{fp8_block, 128, GroupShift::none, DType::f32}, WeightKind{mxfp4, 32},
         WeightKind{q4_k}, WeightKind{q6_k}}) {
     Problem problem = with(kind);
-    if (is_cpu) {
+    if (is_cpu || kind.format == fp8_block) {
       add(suite, fmt::format("quantized/{}/exact", to_string(kind.format)),
           product_case(problem, pieces));
     }

@@ -6,6 +6,7 @@
 
 #include "backends/cuda/matmul/arguments.h"
 #include "backends/cuda/matmul/choosers.h"
+#include "core/fail.h"
 #include "core/integers.h"
 
 namespace treadle::backend::cuda {
@@ -33,6 +34,17 @@ bool fits_tensor_cores(const Product& product) {
          all_operands(product, [](const Matrix& matrix) { return matrix.has_aligned_rows(); });
 }
 
+/// One row of an x that is not aligned may be, and would then go to another kernel by itself.
+void require_rows_alike(const Product& product) {
+  Product aligned = product;
+  aligned.a = {.dtype = product.a.dtype, .column_stride = 1};
+  if (fits_tensor_cores(aligned) && !fits_tensor_cores(product)) {
+    fail_unsupported(
+        "grouped product: on CUDA, batch_invariant needs the rows of x to start at multiples of 16 "
+        "bytes, as the weights' do");
+  }
+}
+
 /// A tensor map has 32-bit coordinates, and no stride that is 0 or negative.
 bool is_mappable(const Product& product, const Grouping& grouping) {
   const auto has_map = [](const Matrix& matrix) {
@@ -47,6 +59,9 @@ bool is_mappable(const Product& product, const Grouping& grouping) {
 DenseConfig choose_config(const MatmulChoice& choice, const Grouping& grouping) {
   constexpr int kBarriersBytes = 2 * kMaxStages * 8;
   DenseConfig config{.tokens = static_cast<int>(round_up(grouping.tile_rows, 8))};
+  if (choice.product.batch_invariant) {
+    require_rows_alike(choice.product);
+  }
   if (!fits_tensor_cores(choice.product) || choice.forced.text("family") == "general") {
     return config;
   }

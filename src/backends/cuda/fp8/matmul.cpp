@@ -152,8 +152,11 @@ class Fp8Matmul final : public Kernel {
 };
 
 std::optional<Fp8Config> choose_config(const QuantizedMatmulSpec& spec, const GpuInfo& gpu) {
+  // All tilings that leave k whole give the same bits.
+  const ForcedConfig& forced = spec.product.forced();
   const std::vector<Fp8Config> configs =
-      fp8_candidates(Product::as_given(spec.product), spec.rounds_out, gpu, spec.product.forced());
+      fp8_candidates(Product::as_given(spec.product), spec.rounds_out, gpu,
+                     spec.product.batch_invariant() ? forced.with("cluster_k=1") : forced);
   return configs.empty() ? std::nullopt : std::optional(configs.front());
 }
 
@@ -178,9 +181,8 @@ bool takes_fp8_tensor_cores(const CudaDevice& device, const QuantizedMatmulSpec&
   const MatmulSpec& product = spec.product;
   const std::optional<std::string_view> route = product.forced().text("route");
   return spec.a_is_rounded || spec.rounds_out ||
-         (product.round_activations && !product.batch_invariant() &&
-          fp8_can_serve(spec, device.gpu()) &&
-          (route ? route == "fp8" : product.m > kMostUnroundedRows));
+         (product.round_activations && fp8_can_serve(spec, device.gpu()) &&
+          (route ? route == "fp8" : product.m > kMostUnroundedRows || product.batch_invariant()));
 }
 
 bool fp8_serves_rounded_rows(const CudaDevice& device, const QuantizedMatmulSpec& spec) {
