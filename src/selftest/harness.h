@@ -69,6 +69,7 @@ struct Context {
   Size size;
   Random random;  ///< Seeded by the case's name.
   std::vector<Launch> launches;
+  std::string force{};  ///< The choices that are forced for the whole case.
 
   /// Runs `calls`, and keeps their launches for the report.
   void trace(const std::function<void()>& calls);

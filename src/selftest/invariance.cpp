@@ -48,14 +48,15 @@ void expect_same_bits(std::string_view what, std::span<const float> actual,
   }
 }
 
-void compare_pieces(std::int64_t rows, std::span<const Piece> pieces,
+std::string choices(const Context& context, const std::string& force) {
+  return force + (force.empty() || context.force.empty() ? "" : ",") + context.force;
+}
+
+void compare_pieces(const Context& context, std::int64_t rows, std::span<const Piece> pieces,
                     const std::function<std::vector<float>(const Piece&)>& compute) {
   const std::vector<float> whole = compute({0, rows});
   for (const Piece& piece : pieces) {
-    std::optional<experimental::ForceConfig> forced;
-    if (!piece.force.empty()) {
-      forced.emplace(piece.force);
-    }
+    const experimental::ForceConfig forced(choices(context, piece.force));
     expect_same_bits(fmt::format("{} rows from {} {}", piece.count, piece.first, piece.force),
                      compute(piece), piece.of(whole, std::ssize(whole) / rows));
   }
@@ -73,7 +74,7 @@ Body norm_case(bool subtracts_mean, std::int64_t width, std::int64_t padding) {
     for (std::int64_t row = 0; row < kRows; row += 3) {
       pieces.push_back({row, 1});
     }
-    compare_pieces(kRows, pieces, [&](const Piece& piece) {
+    compare_pieces(context, kRows, pieces, [&](const Piece& piece) {
       const Array out = Array::output(context, DType::f32, {piece.count, width});
       (subtracts_mean ? layer_norm : rms_norm)(
           piece.of(x), weight.tensor(), context.stream,
@@ -88,7 +89,7 @@ void pool_case(Context& context, bool batch_invariant) {
   const std::vector<std::int64_t> starts{0, 3, 4, 150, 183, 600};
   const Array x = Array::random(context, DType::f16, {starts.back(), kWidth}, {.padding = 1});
   const Piece pieces[] = {{0, 1}, {1, 1}, {2, 1}, {3, 2}, {4, 1}};
-  compare_pieces(std::ssize(starts) - 1, pieces, [&](const Piece& piece) {
+  compare_pieces(context, std::ssize(starts) - 1, pieces, [&](const Piece& piece) {
     const Piece tokens{starts[piece.first],
                        starts[piece.first + piece.count] - starts[piece.first]};
     std::vector<std::int64_t> own;
@@ -118,7 +119,7 @@ void sample_case(Context& context, bool batch_invariant) {
   const Array seeds = each_row(DType::i64, 5, 1);
   const Array steps = each_row(DType::i32, 0, 3);
   const Piece pieces[] = {{0, 1}, {70, 1}, {3, 2}, {9, 9}, {20, 40}};
-  compare_pieces(kRows, pieces, [&](const Piece& piece) {
+  compare_pieces(context, kRows, pieces, [&](const Piece& piece) {
     const Array tokens = Array::output(context, DType::i32, {piece.count});
     const Array logprobs = Array::output(context, DType::f32, {piece.count});
     SampleOptions options{.out = tokens.tensor(),
@@ -152,7 +153,7 @@ void append_case(Context& context, bool /*batch_invariant*/) {
   std::iota(counting.begin(), counting.end(), 0);
   const Array places = Array::indices(context, counting);
   const Piece pieces[] = {{0, 1}, {299, 1}, {7, 33}};
-  compare_pieces(kTokens, pieces, [&](const Piece& piece) {
+  compare_pieces(context, kTokens, pieces, [&](const Piece& piece) {
     const Array pages = Array::output(context, DType::f32, {piece.count, 1, 3, 64});
     append_kv(piece.of(k), {}, pages.tensor(), {}, Piece{0, piece.count}.of(places), context.stream,
               {.positions = piece.of(places),

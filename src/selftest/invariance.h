@@ -18,6 +18,9 @@ void add_with_control(Suite& suite, const std::string& name, const Body& body);
 void expect_same_bits(std::string_view what, std::span<const float> actual,
                       std::span<const float> expected);
 
+/// `force`, and what is forced for the whole case.
+std::string choices(const Context& context, const std::string& force);
+
 /// Some neighbouring rows, and the choices that are forced for them.
 struct Piece {
   std::int64_t first = 0;
@@ -31,7 +34,7 @@ struct Piece {
 };
 
 /// Requires that `compute` gives each piece as it gives that part of all `rows`.
-void compare_pieces(std::int64_t rows, std::span<const Piece> pieces,
+void compare_pieces(const Context& context, std::int64_t rows, std::span<const Piece> pieces,
                     const std::function<std::vector<float>(const Piece&)>& compute);
 
 void add_product_cases(Suite& suite);

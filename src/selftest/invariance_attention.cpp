@@ -57,10 +57,7 @@ class PagedSequence {
   void compare(std::span<const Batch> batches) {
     const Results whole = attend({{0, length_}});
     for (const Batch& batch : batches) {
-      std::optional<experimental::ForceConfig> forced;
-      if (!batch.force.empty()) {
-        forced.emplace(batch.force);
-      }
+      const experimental::ForceConfig forced(choices(context_, batch.force));
       for (const bool is_at_end : {true, false, false}) {
         const std::vector<Piece> chunks = draw(batch, is_at_end);
         const Results found = attend(chunks);
@@ -213,7 +210,7 @@ Body masked_case(DType mask_type) {
     }
     const Array mask = Array::input(context, mask_type, {kQueries, kKeys}, entries);
     const Piece pieces[] = {{0, 1}, {140, 5}, {30, 70}};
-    compare_pieces(kQueries, pieces, [&](const Piece& piece) {
+    compare_pieces(context, kQueries, pieces, [&](const Piece& piece) {
       const Array out = Array::output(context, DType::bf16, {1, piece.count, 4, 64});
       attention(piece.of(q).expand_dims(0), k.tensor(), v.tensor(), context.stream,
                 {.out = out.tensor(), .mask = piece.of(mask), .batch_invariant = batch_invariant});

@@ -46,7 +46,7 @@ void compare_products(Context& context, const Problem& problem, const Pieces& pi
   const Array norm = Array::random(context, problem.x, {problem.k});
   const Array bias = Array::random(context, problem.x, {problem.n});
   const std::vector<float> old = context.random.values(kRows * problem.n);
-  compare_pieces(kRows, pieces, [&](const Piece& piece) {
+  compare_pieces(context, kRows, pieces, [&](const Piece& piece) {
     Array out = Array::output(context, problem.out, {piece.count, problem.n});
     MatmulOptions options{.out = out.tensor(),
                           .tf32 = true,
@@ -191,7 +191,7 @@ Body experts_case(const std::optional<WeightKind>& kind) {
     const Array x = Array::random(context, DType::bf16, {kRows, kHidden});
     const Array logits = Array::random(context, DType::f32, {kRows, kExperts});
     const Piece pieces[] = {{199, 1}, {5, 20}};
-    compare_pieces(kRows, pieces, [&](const Piece& piece) {
+    compare_pieces(context, kRows, pieces, [&](const Piece& piece) {
       const Array out = Array::output(context, DType::f32, {piece.count, kHidden});
       options.out = out.tensor();
       const Routing routing = route(piece.of(logits), 3, context.stream);
@@ -207,7 +207,7 @@ void grouped_case(Context& context, bool batch_invariant) {
   const Array x = Array::random(context, DType::f16, {kRows, kDepth});
   const Array weight = Array::random(context, DType::f16, {4, kColumns, kDepth});
   const Piece pieces[] = {{0, 1}, {2, 6}, {100, 70}};
-  compare_pieces(kRows, pieces, [&](const Piece& piece) {
+  compare_pieces(context, kRows, pieces, [&](const Piece& piece) {
     std::vector<std::int64_t> starts{0, 4, 5, 160, kRows};
     for (std::int64_t& start : starts) {
       start = std::clamp<std::int64_t>(start - piece.first, 0, piece.count);

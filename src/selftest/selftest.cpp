@@ -128,7 +128,7 @@ Outcome run_case(const Case& test, Device device, Size size, std::optional<Strea
     if (!stream) {
       stream.emplace(device);
     }
-    context.emplace(Context{device, *stream, size, Random(hash(test.name))});
+    context.emplace(Context{device, *stream, size, Random(hash(test.name)), {}, test.force});
     const experimental::ForceConfig forced(test.force);
     test.body(*context);
     stream->synchronize();
