@@ -69,8 +69,10 @@ class ChatOptions(TypedDict, total=False):
     continue_final_message: bool
     #: Whether a special token's spelling inside a message counts as that token.
     allow_special_tokens: bool
-    #: More variables for the chat template, such as tools or enable_thinking.
+    #: More variables for the chat template, such as enable_thinking.
     template_variables: Mapping[str, Any]
+    #: OpenAI's descriptions of functions, for the chat template to show to the model.
+    tools: Sequence[Mapping[str, Any]] | None
     #: A prompt of more tokens is refused. For a request, the default is the model's context.
     max_prompt_tokens: int | None
     #: Told of each setting that the template ignores. By default it is a Python warning.
@@ -252,8 +254,10 @@ def _model_options(device: str, dtype: str, options: ModelOptions) -> dict[str, 
 def _chat_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `options` that concern the chat template, as the native module takes them."""
     chosen = {name: options[name] for name in ChatOptions.__annotations__ if name in options}
-    variables = chosen.pop("template_variables", None)
-    chosen["variables_json"] = json.dumps(dict(variables)) if variables else ""
+    variables = dict(chosen.pop("template_variables", None) or {})
+    if tools := chosen.pop("tools", None):
+        variables["tools"] = [dict(tool) for tool in tools]
+    chosen["variables_json"] = json.dumps(variables) if variables else ""
     chosen["on_warning"] = chosen.get("on_warning") or _warn
     return chosen
 

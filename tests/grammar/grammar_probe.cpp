@@ -15,11 +15,10 @@
 namespace {
 
 using namespace treadle;
-using engine::grammar::kMaskWordBits;
 using engine::grammar::Matcher;
 
 bool allows(const Matcher& matcher, std::int32_t token) {
-  return ((matcher.mask()[token / kMaskWordBits] >> (token % kMaskWordBits)) & 1) != 0;
+  return engine::grammar::is_allowed(matcher.mask(), token);
 }
 
 bool accepts(Matcher matcher, const std::vector<std::int32_t>& tokens) {

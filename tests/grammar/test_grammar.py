@@ -53,6 +53,17 @@ def test_a_character_counts_once_however_it_is_spelled(probe):
     assert probe(list(texts), json_schema={"maxLength": 1})["accepts"] == list(texts.values())
 
 
+def test_a_token_must_fit_what_is_left_of_a_string(probe):
+    texts = {'"abc"': True, '"xab"': True, '"xabc"': False, '"xyab"': False, '"x12"': True}
+    assert probe(list(texts), json_schema={"maxLength": 3})["accepts"] == list(texts.values())
+    # Another way may take more.
+    either = {"anyOf": [{"maxLength": 1}, {"const": "abc"}], "type": "string"}
+    assert probe(['"abc"', '"ab"'], json_schema=either)["accepts"] == [True, False]
+    # So may what follows the string.
+    bare = [{"json_schema": {"type": "string", "maxLength": 1}, "bare_until": "<"}, "bc"]
+    assert probe(["abc", "xabc"], structure=bare)["accepts"] == [True, False]
+
+
 def test_any_json(probe):
     value = {"a": [1, -2.5e-30, {"": None}], "é\n": [[], {}, True]}
     good = [json.dumps(value, indent=indent) for indent in [None, 2, "\t"]]

@@ -128,7 +128,7 @@ def test_a_chat_is_rendered_and_counted_as_transformers_does(generator):
         assert generator.generate(messages, max_tokens=1, **options).prompt_tokens == len(ids)
     assert generator.encode_prompt("Café?") == generator.encode_chat(messages[:1])
     with pytest.warns(UserWarning, match="tools") as caught:
-        generator.render_chat(messages, template_variables={"tools": [{"name": "f"}]})
+        generator.render_chat(messages, tools=[{"name": "f"}])
     assert caught[0].filename == __file__
 
 

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <deque>
 #include <map>
+#include <optional>
 #include <set>
 
 #include "core/fail.h"
@@ -106,7 +107,7 @@ class Automaton {
         pending.push_back(frames_[at.stack]);
         continue;
       }
-      bool is_kept = at.node == kDone || takes_plain_tokens(at);
+      bool is_kept = at.node == kDone || room_for_plain_text(at) > 0;
       for (const Edge& edge : node.edges) {
         is_kept = !enter(edge, at, pending) || is_kept;
       }
@@ -142,11 +143,39 @@ class Automaton {
     return true;
   }
 
-  bool takes_plain_tokens(const Position& at) const {
+  /// How many plain characters may follow, whatever they are, up to kPlainTokenLength.
+  std::int32_t room_for_plain_text(const Position& at) const {
     const Node& node = grammar_.nodes[at.node];
-    return node.takes_plain_text && !node.edges.empty() &&
-           (node.edges[0].kind != Edge::Kind::repeat ||
-            node.edges[0].high - at.count >= kPlainTokenLength);
+    if (!node.takes_plain_text || node.edges.empty()) {
+      return 0;
+    }
+    const Edge& edge = node.edges[0];
+    return edge.kind == Edge::Kind::repeat ? std::min(edge.high - at.count, kPlainTokenLength)
+                                           : kPlainTokenLength;
+  }
+
+  bool takes_a_plain_byte(const Position& at) const {
+    return std::ranges::any_of(grammar_.nodes[at.node].edges, [](const Edge& edge) {
+      return edge.kind == Edge::Kind::bytes && (edge.low != edge.high || is_plain(edge.low));
+    });
+  }
+
+  /// If the plain tokens that may follow are just those of at most some length, that length.
+  std::optional<std::int32_t> longest_plain_token(const Positions& positions) {
+    const auto room_at = [&](const Position& at) { return room_for_plain_text(at); };
+    const auto widest = std::ranges::max_element(positions, {}, room_at);
+    const std::int32_t room = widest == positions.end() ? 0 : room_at(*widest);
+    if (room == 0 || room == kPlainTokenLength) {
+      return room == 0 ? std::nullopt : std::optional(room);
+    }
+    // A string is near its most characters. A longer token would have to go on beyond it, or take
+    // another way from here.
+    const Positions beyond =
+        closure({{grammar_.nodes[widest->node].edges[0].next, 0, widest->stack}});
+    const bool is_bound =
+        std::ranges::none_of(beyond, [&](const Position& at) { return takes_a_plain_byte(at); }) &&
+        closure({*widest}) == positions;
+    return is_bound ? std::optional(room) : std::nullopt;
   }
 
   Positions follow(const Positions& positions, Edge::Kind kind, std::int32_t input) {
@@ -213,10 +242,9 @@ class Automaton {
 
   Mask make_mask(State& state) {
     const Positions& positions = *state.positions;
-    Mask mask = vocabulary_->plain;
-    if (std::none_of(positions.begin(), positions.end(),
-                     [&](const Position& at) { return takes_plain_tokens(at); })) {
-      std::fill(mask.begin(), mask.end(), 0);
+    const std::optional<std::int32_t> longest = longest_plain_token(positions);
+    Mask mask = vocabulary_->plain[longest.value_or(0)];
+    if (!longest) {
       walk(vocabulary_->plain_trie, state, mask);
     }
     walk(vocabulary_->other_trie, state, mask);

@@ -8,11 +8,13 @@
 namespace treadle::engine::grammar {
 namespace {
 
-bool is_plain_token(std::string_view bytes) {
+/// In characters; or more than kPlainTokenLength, if the token is not plain.
+std::int64_t plain_length(std::string_view bytes) {
   const auto starts_character = [](unsigned char byte) { return (byte & 0xC0) != 0x80; };
   return valid_utf8_size(bytes) == bytes.size() &&
-         std::count_if(bytes.begin(), bytes.end(), starts_character) <= kPlainTokenLength &&
-         std::all_of(bytes.begin(), bytes.end(), [](unsigned char byte) { return is_plain(byte); });
+                 std::ranges::all_of(bytes, [](unsigned char byte) { return is_plain(byte); })
+             ? std::ranges::count_if(bytes, starts_character)
+             : kPlainTokenLength + 1;
 }
 
 std::vector<Vocabulary::TrieNode> make_trie(std::vector<std::int32_t> tokens,
@@ -48,7 +50,7 @@ std::vector<Vocabulary::TrieNode> make_trie(std::vector<std::int32_t> tokens,
 }  // namespace
 
 Vocabulary::Vocabulary(const Tokenizer& tokenizer, std::int64_t size)
-    : bytes(size), plain((size + kMaskWordBits - 1) / kMaskWordBits) {
+    : bytes(size), plain(kPlainTokenLength + 1, Mask((size + kMaskWordBits - 1) / kMaskWordBits)) {
   const TokenBytes spellings(tokenizer);
   std::vector<std::int32_t> plain_tokens;
   std::vector<std::int32_t> other_tokens;
@@ -56,9 +58,11 @@ Vocabulary::Vocabulary(const Tokenizer& tokenizer, std::int64_t size)
     bytes[token] = tokenizer.is_special(token) ? "" : spellings.of(token);
     if (!bytes[token].empty()) {
       longest = std::max(longest, bytes[token].size());
-      const bool is_plain = is_plain_token(bytes[token]);
-      set_allowed(plain, token, is_plain);
-      (is_plain ? plain_tokens : other_tokens).push_back(token);
+      const std::int64_t length = plain_length(bytes[token]);
+      for (std::int64_t most = length; most <= kPlainTokenLength; ++most) {
+        set_allowed(plain[most], token);
+      }
+      (length <= kPlainTokenLength ? plain_tokens : other_tokens).push_back(token);
     }
   }
   plain_trie = make_trie(std::move(plain_tokens), bytes);

@@ -42,7 +42,8 @@ struct Vocabulary {
   std::vector<std::string> bytes;
   std::size_t longest = 0;
   /// Short tokens of whole, plain characters. Inside a string they are allowed without a walk.
-  Mask plain;
+  /// Mask n has those of at most n characters.
+  std::vector<Mask> plain;
   std::vector<TrieNode> plain_trie;
   std::vector<TrieNode> other_trie;
 };
