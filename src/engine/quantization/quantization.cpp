@@ -165,19 +165,12 @@ void Quantization::check_device(Device device) const {
   const std::vector<std::byte> zeros(row.size() * sizeof(float));
   for (const auto& [format, group_size] : kinds) {
     Stream stream(device);
-    try {
-      if (const FormatTraits& traits = traits_of(format); traits.is_gguf_only()) {
-        QuantizedWeight::from_gguf(format, std::span(zeros).first(traits.gguf.bytes),
-                                   {1, traits.block_size()}, stream);
-      } else {
-        quantize(Tensor::wrap(Device::open("cpu"), row.data(), DType::f32, {1, std::ssize(row)}),
-                 format, stream, {.group_size = group_size});
-      }
-    } catch (const Error& error) {
-      const bool cpu_would_do =
-          error.code() == ErrorCode::unsupported && device.info().kind != DeviceKind::cpu;
-      fail(error.code(), "{}{}", error.what(),
-           cpu_would_do ? "; this model runs with --device cpu" : "");
+    if (const FormatTraits& traits = traits_of(format); traits.is_gguf_only()) {
+      QuantizedWeight::from_gguf(format, std::span(zeros).first(traits.gguf.bytes),
+                                 {1, traits.block_size()}, stream);
+    } else {
+      quantize(Tensor::wrap(Device::open("cpu"), row.data(), DType::f32, {1, std::ssize(row)}),
+               format, stream, {.group_size = group_size});
     }
   }
 }
