@@ -61,7 +61,9 @@ struct Blueprint {
     const LayerDescription& layer = *std::ranges::find_if(
         description.layers, [](const auto& each) { return !each.mixer.delta_net; });
     const ExpertsDescription* experts = description.first_experts();
-    const bool needs_range = description.overflows_f16 && stored == DType::f32;
+    // The tensors that a quantised checkpoint leaves in f16 say nothing of its activations.
+    const bool needs_range =
+        description.overflows_f16 && (stored == DType::f32 || !quantization.empty());
     ModelInfo info{.architecture = architecture,
                    .dtype = profile.activation_type(needs_range ? DType::bf16 : stored),
                    .layers = std::ssize(description.layers),
