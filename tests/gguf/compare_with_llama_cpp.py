@@ -92,7 +92,8 @@ def check_vocabulary(llama: LlamaCpp, file: Path) -> bool:
         return True
     cases = []
     if (listed := file.with_suffix(".gguf.inp")).exists():
-        texts = listed.read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+        separator = "\n__ggml_vocab_test__\n"
+        texts = listed.read_bytes().decode().removesuffix(separator).split(separator)
         lines = file.with_suffix(".gguf.out").read_text().splitlines()
         for text, line in zip(texts, lines, strict=True):
             cases.append(

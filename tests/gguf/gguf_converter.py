@@ -165,6 +165,15 @@ def write_tokenizer(writer: Writer, folder: Path, size: int, pre: str) -> None:
         writer.add_token_merges(["#version"])  # The writer takes no empty list.
 
 
+def write_tiny_tokenizer(writer: Writer, folder: Path) -> None:
+    """For the tests' tokenizers of single bytes, with the frame that each has."""
+    config = json.loads((folder / "config.json").read_text())
+    write_tokenizer(writer, folder, config["vocab_size"], "modern-bert")
+    frame = json.loads((folder / "tokenizer.json").read_text())["post_processor"]["single"]
+    writer.add_add_bos_token("SpecialToken" in frame[0])
+    writer.add_add_eos_token("SpecialToken" in frame[-1])
+
+
 def encode(values: np.ndarray, kind: Type) -> np.ndarray:
     if kind == Type.BF16 and values.dtype == np.uint16:
         return values.view(np.uint8)

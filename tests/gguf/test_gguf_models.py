@@ -63,6 +63,12 @@ def test_mixtures_of_experts(tmp_path, name):
     assert treadle.Model.inspect(packed).quantization == kind.name.lower()
 
 
+def test_a_network_with_biases(tmp_path):
+    folder = tiny_family("llama-mlp-bias")
+    file = convert(folder, tmp_path / "model.gguf", Type.BF16)
+    np.testing.assert_allclose(logits(file), logits(folder), atol=1e-4)
+
+
 def test_an_unquantised_file_can_be_quantised(tmp_path):
     folder = tiny_decoder("llama")
     file = convert(folder, tmp_path / "model.gguf", Type.BF16)

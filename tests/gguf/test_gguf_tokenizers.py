@@ -82,6 +82,31 @@ def test_sentence_piece(tmp_path):
     assert found.encode("a</s>b") == [1, *expected.encode("a"), 2, *expected.encode("b")]
 
 
+def test_gemma4_has_merges_in_place_of_scores(tmp_path):
+    tokens = ["<bos>", "<eos>", "<turn|>", "a", "b", "▁", "▁a", "ab", "<0xC3>", "<0xA9>"]
+    found = from_keys(
+        tmp_path / "v.gguf",
+        model="gemma4",
+        tokens=tokens,
+        scores=[0.0] * 10,
+        token_type=[3, 3, 3, 1, 1, 1, 1, 1, 6, 6],
+        merges=["a b", "▁ a"],
+        **dict(bos_token_id=0, eos_token_id=1, add_bos_token=False),
+    )
+    assert found.encode("a abé a") == [0, 3, 5, 7, 8, 9, 6]
+    assert found.decode([6, 8, 9]) == " aé"
+
+
+def test_modernbert_has_its_own_mask_and_pairs(tmp_path):
+    found = from_keys(
+        tmp_path / "v.gguf",
+        **dict(model="gpt2", pre="modern-bert", merges=["a a"], token_type=[3, 3, 3, 1, 1, 1]),
+        tokens=["[CLS]", "[SEP]", "[MASK]", "a", "Ġ", "aa"],
+        **dict(bos_token_id=0, eos_token_id=1, add_bos_token=True, add_eos_token=True),
+    )
+    assert found.encode_pair("a [MASK]", "a").ids == [0, 3, 2, 1, 3, 1]
+
+
 def test_equal_scores_merge_from_the_left(tmp_path):
     keys = dict(model="llama", tokens=["a", "b", "c", "bc", "ab"], scores=[0.0] * 5)
     found = from_keys(tmp_path / "v.gguf", **keys, add_space_prefix=False, add_bos_token=False)

@@ -2,10 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "engine/checkpoint/stored_tensors.h"
 #include "engine/gguf/model_files.h"
 #include "engine/models/description.h"
 
@@ -22,10 +25,17 @@ struct TensorUse {
   PairedRows paired;
 };
 
+/// The modules that an embedder's pooled rows pass in turn, if it has them.
+inline constexpr std::string_view kProjections[] = {"dense_2", "dense_3"};
+
 struct Layout {
   /// With the file's names for its modules.
   ModelDescription model;
   std::map<std::string, TensorUse> tensors;
+  /// Of the modules that are quantised.
+  std::map<std::string, WeightFormat> formats;
+  /// By name, the tensors that the model takes in another form than the file has them in.
+  std::map<std::string, std::function<StoredTensor(const StoredTensors&)>> derived;
 };
 
 /// `config` is translate_config()'s. Fails, naming the tensor, if one is missing, has the wrong

@@ -1,18 +1,41 @@
 #include "engine/gguf/gguf_checkpoint.h"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "core/fail.h"
 #include "engine/gguf/architectures.h"
+#include "engine/gguf/derived_tensors.h"
 #include "engine/gguf/vocabulary.h"
 #include "engine/models/config.h"
+#include "engine/support/warning.h"
 
 namespace treadle::engine {
 namespace {
 
-/// A file does not say whether its vectors are normalised. llama.cpp normalises them all.
-constexpr std::string_view kEmbedderModules =
-    R"([{"type": "Transformer"}, {"type": "Pooling", "path": "pooling"}, {"type": "Normalize"}])";
+/// sentence-transformers' files for a decoder that reranks.
+constexpr std::pair<std::string_view, std::string_view> kJudgeSettings[] = {
+    {"modules.json", R"([{"type": "Transformer"}, {"type": "LogitScore"}])"},
+    {"config_sentence_transformers.json", R"({"model_type": "CrossEncoder"})"},
+    {"sentence_bert_config.json", R"({"modality_config": {"message": {}}})"}};
+
+/// From a reranker's text with {query} and {document} in it, to a template for PairTemplate.
+std::string translate_pair_template(std::string_view text) {
+  std::string source =
+      "{% if messages | length > 2 %}{{ raise_exception('a GGUF reranker takes no prompt: its "
+      "instruction is a part of its template') }}{% endif %}";
+  while (!text.empty()) {
+    const std::size_t place = std::min(text.find("{query}"), text.find("{document}"));
+    source += fmt::format("{{{{ {} }}}}", JsonWriter().string(text.substr(0, place)).text());
+    if (place == std::string_view::npos) {
+      break;
+    }
+    source += fmt::format("{{{{ messages[{}].content }}}}", text[place + 1] == 'q' ? 0 : 1);
+    text.remove_prefix(text.find('}', place) + 1);
+  }
+  return source;
+}
 
 void write_sampling(const Json& keys, JsonWriter& json) {
   const auto find = [&](std::string_view name) {
@@ -56,16 +79,10 @@ class GgufCheckpoint final : public Checkpoint {
   bool wants_narrow_cache() const override { return true; }
 
   SchemeRule scheme_rule() override {
-    std::map<std::string, WeightFormat> formats;
-    for (const auto& [name, tensor] : files_.tensors()) {
-      if (tensor.blocks) {
-        formats[name.substr(0, name.rfind('.'))] = *tensor.blocks;
-      }
-    }
-    if (formats.empty()) {
+    if (layout_.formats.empty()) {
       return nullptr;
     }
-    return [formats](const Module& module) -> std::optional<Scheme> {
+    return [formats = layout_.formats](const Module& module) -> std::optional<Scheme> {
       // An expert has the format of its stack.
       const auto found = formats.find(
           module.is_routed ? module.name.substr(0, module.name.rfind('.')) : module.name);
@@ -82,7 +99,21 @@ class GgufCheckpoint final : public Checkpoint {
       return Json::parse(generation_settings(), keys().where());
     }
     if (file == "modules.json" && embeds) {
-      return Json::parse(kEmbedderModules, keys().where());
+      return Json::parse(embedder_modules(), keys().where());
+    }
+    for (const auto& [name, text] : kJudgeSettings) {
+      if (file == name && judges()) {
+        return Json::parse(text, keys().where());
+      }
+    }
+    for (const std::string_view name : gguf::kProjections) {
+      if (file == fmt::format("{}/config.json", name)) {
+        return Json::parse(
+            fmt::format(
+                R"({{"out_features": {}, "bias": false, "activation_function": "Identity"}})",
+                layout_.tensors.at(fmt::format("{}.weight", name)).shape.front()),
+            keys().where());
+      }
     }
     if (file == "pooling/config.json") {
       return Json::parse(fmt::format(R"({{"pooling_mode": "{}"}})", pooling()), keys().where());
@@ -108,11 +139,37 @@ class GgufCheckpoint final : public Checkpoint {
   }
 
   std::optional<ChatTemplate> find_chat_template() override {
+    if (judges()) {
+      const Json text = keys().at("tokenizer.chat_template.rerank");
+      return ChatTemplate(translate_pair_template(text.as_string()), text.where());
+    }
     return ChatTemplate::from_texts(keys().find("tokenizer.chat_template"),
                                     keys().find("tokenizer.chat_template.tool_use"), named_tokens_);
   }
 
-  StoredTensors tensors(std::string_view /*folder*/) override {
+  /// A `folder` is one of kProjections.
+  StoredTensors tensors(std::string_view folder) override {
+    const StoredTensors stored = map_tensors();
+    std::vector<StoredTensor> tensors;
+    if (!folder.empty()) {
+      tensors.push_back(gguf::widen(stored.load(fmt::format("{}.weight", folder))));
+      tensors.back().name = "linear.weight";
+      return {name(), std::move(tensors)};
+    }
+    std::ranges::copy_if(
+        stored.tensors(), std::back_inserter(tensors),
+        [&](const StoredTensor& tensor) { return !layout_.derived.contains(tensor.name); });
+    for (const auto& [derived_name, derive] : layout_.derived) {
+      tensors.emplace_back(derive(stored)).name = derived_name;
+    }
+    return {name(), std::move(tensors)};
+  }
+
+ private:
+  const Json& keys() const { return files_.header().keys; }
+  bool judges() const { return layout_.model.classifier_pooling == Pooling::last; }
+
+  StoredTensors map_tensors() {
     std::vector<StoredTensor> tensors = files_.map_tensors();
     for (StoredTensor& tensor : tensors) {
       // The header may have been read before the file was downloaded.
@@ -128,8 +185,23 @@ class GgufCheckpoint final : public Checkpoint {
     return {name(), std::move(tensors)};
   }
 
- private:
-  const Json& keys() const { return files_.header().keys; }
+  /// A file does not say whether its vectors are normalised. llama.cpp normalises them all.
+  std::string embedder_modules() const {
+    std::string dense;
+    for (const std::string_view projection : gguf::kProjections) {
+      if (layout_.tensors.contains(fmt::format("{}.weight", projection))) {
+        dense += fmt::format(R"({{"type": "Dense", "path": "{}"}},)", projection);
+      }
+    }
+    if (dense.empty() && keys().at("general.architecture").as_string() == "gemma-embedding") {
+      warn({},
+           fmt::format("{} was converted without EmbeddingGemma's dense modules, so its vectors "
+                       "are not those of the published model",
+                       name()));
+    }
+    return R"([{"type": "Transformer"}, {"type": "Pooling", "path": "pooling"},)" + dense +
+           R"({"type": "Normalize"}])";
+  }
 
   std::string generation_settings() const {
     JsonWriter json;

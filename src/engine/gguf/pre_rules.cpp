@@ -66,6 +66,7 @@ constexpr PreRule kRules[] = {
     {"gpt-4o llama4 minimax-m2", {kGpt4o}},
     {"gpt-2 phi-2 mpt olmo jais roberta-bpe mellum gigachat trillion exaone4 granite-docling",
      {kGpt2}},
+    {"modern-bert", {kGpt2}},
     {"smollm starcoder refact command-r codeshell exaone minerva-7b", {kDigit, kGpt2}},
     {"falcon", {R"([\p{P}$+<=>^~|`]+)", kGpt2, kThreeDigits}},
     {"deepseek-llm",

@@ -21,8 +21,10 @@ constexpr std::string_view kSpaceMark = "▁";
 
 /// A file names one end token, where the checkpoint had a list. The others are known by their text.
 constexpr std::string_view kEndTokens[] = {
-    "</s>",    "<EOT>",      "<end_of_turn>", "<eos>",      "<|end_of_text|>",      "<|endoftext|>",
-    "<|end|>", "<|eom_id|>", "<|eot_id|>",    "<|im_end|>", "<｜end▁of▁sentence｜>"};
+    "</s>",       "<EOT>",           "<end_of_turn>",
+    "<eos>",      "<|end_of_text|>", "<|endoftext|>",
+    "<|end|>",    "<|eom_id|>",      "<|eot_id|>",
+    "<|im_end|>", "<turn|>",         "<｜end▁of▁sentence｜>"};
 
 /// Keys under tokenizer.ggml that would change ids, and that no kind here applies.
 constexpr std::string_view kRefusedKeys[] = {"tokenizer.ggml.metaspace.prepend_scheme"};
@@ -46,6 +48,23 @@ std::vector<double> one_for_each_token(const Array& array, std::size_t tokens) {
   return array.numbers();
 }
 
+void write_merges(const Header& header, JsonWriter& json) {
+  json.key("merges").begin_array();
+  for (const std::string_view merge : header.array("tokenizer.ggml.merges").strings()) {
+    json.string(merge);
+  }
+  json.end_array();
+}
+
+/// Gemma 4's vocabulary is SentencePiece's with a list of merges in place of scores.
+bool is_gemma4(const Header& header) {
+  return header.keys.at("tokenizer.ggml.model").as_string() == "gemma4";
+}
+
+bool is_modernbert(const Header& header) {
+  return header.keys.string_or("tokenizer.ggml.pre", "") == "modern-bert";
+}
+
 /// The texts "A" and "B" and the tokens "begin" and "end" in turn. The type is 1 from `second` on.
 void write_template(JsonWriter& json, const std::vector<std::string_view>& items,
                     std::size_t second) {
@@ -63,6 +82,7 @@ void write_template(JsonWriter& json, const std::vector<std::string_view>& items
 std::optional<Vocabulary> Vocabulary::read(const Header& header) {
   constexpr std::pair<std::string_view, Kind> kKinds[] = {{"gpt2", Kind::byte_pair},
                                                           {"llama", Kind::sentence_piece},
+                                                          {"gemma4", Kind::sentence_piece},
                                                           {"bert", Kind::word_piece},
                                                           {"t5", Kind::unigram}};
   const auto model = header.keys.find("tokenizer.ggml.model");
@@ -79,8 +99,8 @@ std::optional<Vocabulary> Vocabulary::read(const Header& header) {
       return Vocabulary(header, kind);
     }
   }
-  fail_unsupported("{}: {} is not supported; Treadle has gpt2, llama, bert and t5", model->where(),
-                   model->dump());
+  fail_unsupported("{}: {} is not supported; Treadle has gpt2, llama, gemma4, bert and t5",
+                   model->where(), model->dump());
 }
 
 Vocabulary::Vocabulary(const Header& header, Kind kind)
@@ -135,7 +155,8 @@ std::optional<std::int32_t> Vocabulary::find_id(std::string_view name) const {
     return find_id("cls");
   }
   for (const Usual& usual : kUsual) {
-    if (usual.kind == kind_ && usual.name == name && usual.id < std::ssize(tokens_)) {
+    if (usual.kind == kind_ && !is_gemma4(*header_) && usual.name == name &&
+        usual.id < std::ssize(tokens_)) {
       return usual.id;
     }
   }
@@ -192,11 +213,8 @@ void Vocabulary::write_byte_pair(JsonWriter& json) const {
   json.key("model").begin_object().key("type").string("BPE");
   json.key("ignore_merges").boolean(rule.ignores_merges);
   write_tokens(json);
-  json.key("merges").begin_array();
-  for (const std::string_view merge : header_->array("tokenizer.ggml.merges").strings()) {
-    json.string(merge);
-  }
-  json.end_array().end_object();
+  write_merges(*header_, json);
+  json.end_object();
 
   json.key("normalizer").value(part(flag("normalizer.nfc", false) ? R"({"type": "NFC"})" : "null"));
   json.key("pre_tokenizer").begin_object().key("type").string("Sequence");
@@ -219,14 +237,19 @@ void Vocabulary::write_sentence_piece(JsonWriter& json) const {
     json.key("unk_token").string(tokens_[*unknown]);
   }
   write_tokens(json);
-  json.key("merge_scores").begin_array();
-  for (const double score : scores()) {
-    json.number(score);
+  if (is_gemma4(*header_)) {
+    write_merges(*header_, json);
+  } else {
+    json.key("merge_scores").begin_array();
+    for (const double score : scores()) {
+      json.number(score);
+    }
+    json.end_array();
   }
-  json.end_array().end_object();
+  json.end_object();
 
   // The text after each special token gets a space too.
-  const bool adds_space = flag("add_space_prefix", true);
+  const bool adds_space = !is_gemma4(*header_) && flag("add_space_prefix", true);
   json.key("normalizer")
       .value(part(fmt::format(
           R"({{"type": "Sequence", "normalizers": [
@@ -239,7 +262,9 @@ void Vocabulary::write_sentence_piece(JsonWriter& json) const {
              {{"type": "ByteFallback"}}, {{"type": "Fuse"}},
              {{"type": "Strip", "content": " ", "start": {}, "stop": 0}}]}})",
       adds_space ? 1 : 0)));
-  write_frame(json, flag("add_bos_token", true), flag("add_eos_token", false));
+  // Early files of Gemma 4 say false, which spoils the model.
+  write_frame(json, is_gemma4(*header_) || flag("add_bos_token", true),
+              flag("add_eos_token", false));
 }
 
 void Vocabulary::write_word_piece(JsonWriter& json) const {
@@ -300,8 +325,9 @@ void Vocabulary::write_frame(JsonWriter& json, bool adds_begin, bool adds_end) c
   const Items single = present({"begin", "A", "end"});
   // These are BERT's and RoBERTa's ways with a pair. Only the first has a type for the second text.
   const bool is_bert = kind_ == Kind::word_piece;
-  const Items pair = present(is_bert ? Items{"begin", "A", "end", "B", "end"}
-                                     : Items{"begin", "A", "end", "end", "B", "end"});
+  const bool has_one_separator = is_bert || is_modernbert(*header_);
+  const Items pair = present(has_one_separator ? Items{"begin", "A", "end", "B", "end"}
+                                               : Items{"begin", "A", "end", "end", "B", "end"});
   const bool has_types = is_bert && header_->keys.int_or("tokenizer.ggml.token_type_count", 2) > 1;
 
   json.key("post_processor").begin_object().key("type").string("TemplateProcessing");
@@ -351,6 +377,7 @@ Tokenizer Vocabulary::make_tokenizer() const {
       blueprint.added_tokens.push_back({.content = spelling(id),
                                         .special = is_special(id),
                                         .normalized = false,
+                                        .strip_left = token == "[MASK]" && is_modernbert(*header_),
                                         .strip_right = is_phi3 && token != "<unk>" &&
                                                        token != "<s>" && token != "<|endoftext|>"});
     }
@@ -379,7 +406,9 @@ std::vector<std::int32_t> Vocabulary::end_tokens() const {
     }
   }
   for (std::int32_t id = 0; id < std::ssize(tokens_); ++id) {
-    if (roles_[id] == Role::control && std::ranges::count(kEndTokens, tokens_[id]) > 0) {
+    // After a call, Gemma 4 opens the tool's answer.
+    if ((roles_[id] == Role::control && std::ranges::count(kEndTokens, tokens_[id]) > 0) ||
+        tokens_[id] == "<|tool_response>") {
       ids.push_back(id);
     }
   }

@@ -16,6 +16,7 @@ class DeltaNet final : public Mixer {
   DeltaNet(const DeltaNetDescription& net, Weights& weights)
       : net_(net),
         batch_invariant_(weights.batch_invariant()),
+        repeats_keys_(net.value_heads > net.key_heads && weights.contains(net.name + kKeysInTurn)),
         norm_(net.norm, weights),
         taps_(weights.load(net.name + ".conv1d.weight", {net.channels(), 1, net.taps}).squeeze(1)),
         step_biases_(weights.load_values(weights.read(net.name + ".dt_bias", {net.value_heads}))) {
@@ -28,7 +29,8 @@ class DeltaNet final : public Mixer {
 
   ScratchWidths scratch_widths() const override {
     return {.spare = ScratchWidths::of(net_.by_key_head ? net_.channels() : 0, net_.channels(),
-                                       net_.value_width()),
+                                       net_.value_width(),
+                                       repeats_keys_ ? 2 * net_.value_heads * net_.key_dim : 0),
             .f32 = ScratchWidths::of(net_.value_heads, net_.value_heads)};
   }
 
@@ -52,8 +54,11 @@ class DeltaNet final : public Mixer {
                                      .starts = cache.starts,
                                      .slots = cache.state_slots,
                                      .activation = net_.activation}));
-    const Tensor q = convolved.take(net_.key_heads, net_.key_dim);
-    const Tensor k = convolved.take(net_.key_heads, net_.key_dim);
+    const Tensor both = convolved.take(2 * net_.key_width());
+    Columns queries_and_keys(repeats_keys_ ? repeat_heads(both, scratch, stream) : both);
+    const std::int64_t heads = repeats_keys_ ? net_.value_heads : net_.key_heads;
+    const Tensor q = queries_and_keys.take(heads, net_.key_dim);
+    const Tensor k = queries_and_keys.take(heads, net_.key_dim);
     const Tensor v = convolved.take(net_.value_heads, net_.value_dim);
     const Tensor mixed = gated_delta_rule(q, k, v, log_decay, beta, call.pages->recurrent, stream,
                                           {.out = scratch.take(net_.value_heads, net_.value_dim),
@@ -77,6 +82,15 @@ class DeltaNet final : public Mixer {
   /// [tokens, key_heads, the rest]: a view that both orders of the product's columns allow.
   Tensor by_key_head(const Tensor& rows) const {
     return rows.reshape({rows.size(0), net_.key_heads, -1});
+  }
+
+  /// Gives each value head a query and a key of its own.
+  Tensor repeat_heads(const Tensor& queries_and_keys, Scratch& scratch, Stream& stream) const {
+    const std::int64_t tokens = queries_and_keys.size(0);
+    Tensor repeated = scratch.take(2 * net_.value_heads * net_.key_dim);
+    copy(queries_and_keys.reshape({tokens, 2, 1, -1}),
+         repeated.reshape({tokens, 2, -1, net_.key_width()}), stream);
+    return repeated;
   }
 
   Parts find_parts(const MixerCall& call) const {
@@ -107,6 +121,8 @@ class DeltaNet final : public Mixer {
 
   DeltaNetDescription net_;
   bool batch_invariant_;
+  /// See kKeysInTurn.
+  bool repeats_keys_;
   Norm norm_;
   Tensor taps_;
   /// log_decay = rates * softplus(a + step_biases).
