@@ -19,3 +19,10 @@ def cuda(request):
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def gradients_on():
+    """Another suite in this process turns them off whenever it has to run an oracle."""
+    with torch.enable_grad():
+        yield
