@@ -105,6 +105,9 @@ GenerationConfig GenerationConfig::read(Checkpoint& checkpoint,
   const auto file = checkpoint.find_settings("generation_config.json");
   generation.read_settings(file ? *file : checkpoint.config());
   generation.read_end_ids(checkpoint.config());
+  if (const auto text = checkpoint.config().find("text_config")) {
+    generation.read_end_ids(*text);
+  }
   generation.read_cache_window(checkpoint.config());
   for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
     if (const auto settings = tokenizer ? checkpoint.find_settings(name) : std::nullopt) {
