@@ -12,6 +12,8 @@ PairTemplate::PairTemplate(ChatTemplate chat_template, Tokenizer tokenizer, bool
     : template_(std::move(chat_template)),
       tokenizer_(std::move(tokenizer)),
       options_{.add_generation_prompt = opens_answer} {
+  // That setting is not the caller's, so it is no news that a template does not use it.
+  options_.on_warning = [](std::string_view) {};
   const std::vector<std::int32_t> ids = encode_whole("", "a", "a");
   if (ids == encode_whole("", "b", "a") || ids == encode_whole("", "a", "b")) {
     fail_invalid(
