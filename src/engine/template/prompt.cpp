@@ -15,6 +15,22 @@ std::vector<std::int32_t> within_limit(std::vector<std::int32_t> ids, const Chat
   return ids;
 }
 
+void refuse_medium(const Json& part) {
+  if (!part.is_object()) {
+    return;
+  }
+  // Templates tell a part's kind by its type, or by its keys.
+  for (const Json& member : part.members()) {
+    const std::string_view kind =
+        member.key() == "type" && member.is_string() ? member.as_string() : member.key();
+    for (const char* medium : {"image", "video", "audio"}) {
+      if (!member.is_null() && kind.find(medium) != std::string_view::npos) {
+        fail_unsupported("{} holds {}, but models run on text alone", part.where(), medium);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void refuse_early(const Tokenizer& tokenizer, std::string_view text, const ChatOptions& options,
@@ -51,24 +67,21 @@ std::vector<std::int32_t> encode_plain(const Tokenizer& tokenizer, std::string_v
 
 void refuse_media(const Json& messages) {
   for (const Json& message : messages.elements()) {
-    const auto content = message.is_object() ? message.find("content") : std::nullopt;
-    if (!content || !content->is_array()) {
+    if (!message.is_object()) {
       continue;
     }
-    for (const Json& part : content->elements()) {
-      if (!part.is_object()) {
-        continue;
+    // Some clients put them beside the content.
+    for (const char* key : {"image", "images", "video", "videos", "audio", "audios"}) {
+      if (const auto media = message.find(key); media && media->dump() != "[]") {
+        fail_unsupported("{} is not supported: models run on text alone", media->where());
       }
-      // Templates tell a part's kind by its type, or by its keys.
-      for (const Json& member : part.members()) {
-        const std::string_view kind =
-            member.key() == "type" && member.is_string() ? member.as_string() : member.key();
-        for (const char* medium : {"image", "video", "audio"}) {
-          if (!member.is_null() && kind.find(medium) != std::string_view::npos) {
-            fail_unsupported("{} holds {}, but models run on text alone", part.where(), medium);
-          }
-        }
+    }
+    if (const auto content = message.find("content"); content && content->is_array()) {
+      for (const Json& part : content->elements()) {
+        refuse_medium(part);
       }
+    } else if (content && content->is_object() && content->contains("type")) {
+      refuse_medium(*content);
     }
   }
 }
