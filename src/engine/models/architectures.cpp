@@ -25,7 +25,12 @@ const Architecture& find_architecture(const Json& config) {
     if (architecture.model_type == model_type.as_string()) {
       return architecture;
     }
-    known += fmt::format("{}{}", known.empty() ? "" : ", ", architecture.model_type);
+    std::string_view type = architecture.model_type;
+    known += fmt::format("{}{}", known.empty() ? "" : ", ", type);
+    if (constexpr std::string_view kText = "_text"; type.ends_with(kText)) {
+      type.remove_suffix(kText.size());
+      known += fmt::format(", {}", type);
+    }
   }
   const std::string_view name = read_class_name(config);
   fail_unsupported("{}: the architecture \"{}\"{} is not supported; Treadle runs {}",

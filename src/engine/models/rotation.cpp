@@ -178,6 +178,11 @@ RopeSettings RopeSettings::read_for(const Json& config, std::string_view layer_t
   if (rope.type == "longrope") {
     fail_unsupported("{}: longrope is not supported for one kind of layer", own.where());
   }
+  // transformers would turn the whole head.
+  if (rope.share < 1 && rope.type != "proportional") {
+    fail_unsupported("{}: rope_parameters may have a partial_rotary_factor only if proportional",
+                     own.where());
+  }
   return rope;
 }
 
