@@ -245,6 +245,11 @@ def _stacked_fp8(rng, shape):
 
 FP8 = method("fp8", weight_block_size=[128, 128])
 EXPERT = r"experts\.(\d|gate_up_proj$|down_proj$)"
+MLX_STACKS = {
+    f"model.layers.{layer}.mlp.switch_mlp.{role}_proj": dict(bits=4, group_size=64)
+    for layer in range(2)
+    for role in ("gate", "up", "down")
+}
 # The family and its subfolder, the keys of its config, its experts' packer, and their format.
 QUANTIZED = {
     "awq": ("qwen3_moe", "", method("awq", bits=4, group_size=64), partial(awq, group=64), "int4"),
@@ -261,7 +266,7 @@ QUANTIZED = {
     "mlx": (
         "qwen3_moe",
         "",
-        {"config.json": dict(quantization=dict(bits=4, group_size=64))},
+        {"config.json": dict(quantization=dict(bits=8, group_size=32) | MLX_STACKS)},
         partial(mlx, bits=4, group=64),
         "int4",
     ),
@@ -274,6 +279,36 @@ def _stack_as_mlx(tensors):
         names = [name.replace(".experts.0.", f".experts.{e}.") for e in range(6)]
         stack = torch.stack([tensors.pop(each) for each in names])
         tensors[name.replace(".experts.0.", ".switch_mlp.")] = stack
+
+
+@cached_folder
+def tiny_mlx_layout(folder, name):
+    """tiny_family(), unquantised, in the layout of mlx-lm 0.32."""
+    _torch()
+    from safetensors.torch import load_file, save_file
+
+    source = tiny_family(name) / "held"
+    home = dict(gpt_oss="experts", gemma4_text="experts.switch_glu").get(name, "switch_mlp")
+    tensors = {}
+    for key, tensor in load_file(source / "model.safetensors").items():
+        if stack := re.fullmatch(r"(.*)experts\.(gate_up|down)_proj(_bias)?", key):
+            start, roles, is_bias = stack.groups()
+            if name == "gpt_oss":
+                tensor = tensor if is_bias else tensor.mT
+            halves = (tensor[:, ::2], tensor[:, 1::2]) if name == "gpt_oss" else tensor.chunk(2, 1)
+            parts = dict(down=tensor) if roles == "down" else dict(gate=halves[0], up=halves[1])
+            for role, part in parts.items():
+                tensors[f"{start}{home}.{role}_proj.{'bias' if is_bias else 'weight'}"] = part
+        elif "conv1d" in key:
+            tensors[key] = tensor.mT
+        elif "qwen" in name and key.endswith("norm.weight") and "linear_attn" not in key:
+            tensors[key] = tensor.float() + 1
+        else:
+            tensors[key] = tensor
+    shutil.copy(source / "config.json", folder)
+    save_file(
+        {key: each.contiguous() for key, each in tensors.items()}, folder / "model.safetensors"
+    )
 
 
 @cached_folder

@@ -1,5 +1,7 @@
 """The families beyond Llama's and BERT's, with random weights, against transformers."""
 
+import json
+
 import numpy as np
 import pytest
 import treadle
@@ -15,6 +17,7 @@ from family_oracles import (
     tiny_decoder_pipelines,
     tiny_embedder,
     tiny_family,
+    tiny_mlx_layout,
     tiny_multimodal,
 )
 from model_oracles import VOCABULARY, reference_embeddings, reference_scores
@@ -158,6 +161,37 @@ def test_a_multimodal_checkpoint_runs_as_its_text_model(name, capfd):
     assert "runs on text alone" in capfd.readouterr().err
 
 
+def test_a_multimodal_checkpoint_ends_at_its_text_models_end_token(editable):
+    folder = editable(tiny_multimodal("qwen3_5"))
+    (folder / "generation_config.json").unlink()
+    [[first]] = tokens_of(load(folder), [IDS[:9]], 1)
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_json(folder / "config.json", text_config=text | dict(eos_token_id=first))
+    assert load(folder).generate(IDS[:9], max_tokens=2, temperature=0).finish_reason == "stop"
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_text", "qwen3_next", "qwen3_5_moe_text"])
+def test_mlxs_layout_gives_the_same_logits(name):
+    assert_logits_equal(
+        load(tiny_mlx_layout(name)).logits(IDS), load(tiny_family(name)).logits(IDS)
+    )
+
+
+def test_mlxs_widths_reach_a_multimodal_checkpoints_modules(editable):
+    folder = editable(tiny_multimodal("qwen3_5_moe"))
+    own = {"language_model.model.layers.0.mlp.gate": dict(bits=8)}
+    edit_json(folder / "config.json", quantization=dict(bits=4, group_size=32) | own)
+    assert treadle.Model.inspect(folder, device="cpu").quantization == "int4+int8"
+
+
+@pytest.mark.parametrize("media", [dict(images=["x"]), dict(content=dict(type="image"))])
+def test_an_image_outside_a_list_of_parts_is_refused(media):
+    model, message = load(tiny_family("gpt_oss")), dict(role="user", content="a", images=[])
+    assert model.generate([message], max_tokens=1, **GREEDY).tokens
+    with pytest.raises(treadle.UnsupportedError, match="text alone"):
+        model.generate([message | media])
+
+
 @pytest.mark.parametrize(
     "part", [dict(type="image"), dict(image_url="x"), dict(type="input_audio")]
 )
@@ -219,6 +253,12 @@ def test_key_is_applied(name, changes, editable):
     assert_logits_equal(load(folder).logits(IDS), *eager_logits.__wrapped__(folder, [IDS]))
 
 
+def test_gpt_oss_takes_null_rope_settings_for_its_defaults(editable):
+    folder = editable(tiny_family("gpt_oss"))
+    edit_json(folder / "config.json", rope_parameters=None)
+    assert_logits_equal(load(folder).logits(IDS), *eager_logits.__wrapped__(folder, [IDS]))
+
+
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
@@ -228,6 +268,10 @@ def test_key_is_applied(name, changes, editable):
         ("gemma2", dict(use_bidirectional_attention=True)),
         ("gemma4_text", dict(use_bidirectional_attention="all")),
         ("gemma4_text", dict(per_layer_config={"1": dict(intermediate_size=64)})),
+        (
+            "gemma4_text",
+            dict(rope_parameters=dict(full_attention=dict(partial_rotary_factor=0.5))),
+        ),
         ("gemma4-edge", dict(num_kv_shared_layers=3)),
         ("deepseek_v3", dict(n_group=5)),
         ("deepseek_v3", dict(scoring_func="softmax")),
@@ -294,9 +338,10 @@ def test_reranker_equals_transformers(name, device):
 
 
 @pytest.mark.filterwarnings("ignore:.*were cut to")
-def test_decoders_embed_and_rerank_as_in_sentence_transformers():
+def test_decoders_embed_and_rerank_as_in_sentence_transformers(capfd):
     embedder, reranker = (tiny_decoder_pipelines() / kind for kind in ("embedder", "reranker"))
     expected = reference_embeddings(embedder, TEXTS)
     np.testing.assert_allclose(load(embedder).embed(TEXTS), expected, atol=1e-5)
     expected = reference_scores(reranker, "what is it?", TEXTS)
     np.testing.assert_allclose(load(reranker).rerank("what is it?", TEXTS), expected, atol=1e-5)
+    assert "treadle: warning" not in capfd.readouterr().err

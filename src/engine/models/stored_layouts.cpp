@@ -2,9 +2,12 @@
 
 #include <fmt/ranges.h>
 
+#include <bit>
+#include <cstring>
 #include <set>
 
 #include "core/fail.h"
+#include "core/half.h"
 
 namespace treadle::engine {
 namespace {
@@ -67,8 +70,10 @@ bool has_halves(const StoredTensor& tensor, const Stack& stack, std::int64_t wid
   return rows > 1;
 }
 
-void unstack(const StoredTensor& stacked, const std::string& suffix, const Stack& stack,
+/// `ending` is what follows the stack's name in the tensor's.
+void unstack(const StoredTensor& stacked, std::string_view ending, const Stack& stack,
              const ExpertsDescription& experts, std::vector<StoredTensor>& tensors) {
+  const std::string suffix = module_suffix(ending);
   if (stacked.bytes.empty() || stacked.shape.empty() || stacked.shape.front() != experts.count) {
     fail_invalid("the tensor {} has the shape [{}], but config.json calls for {} experts",
                  stacked.name, fmt::join(stacked.shape, ", "), experts.count);
@@ -78,7 +83,8 @@ void unstack(const StoredTensor& stacked, const std::string& suffix, const Stack
     StoredTensor whole = stacked;
     whole.shape.erase(whole.shape.begin());
     whole.bytes = stacked.bytes.subspan(expert * bytes, bytes);
-    if (stack.transposed && suffix == ".weight") {
+    // MLX saves such a stack as a module, with a weight that is not transposed.
+    if (stack.transposed && ending.empty()) {
       transpose(whole);
     } else if (whole.shape.size() == 3 && suffix == ".weight_packed") {
       whole.shape = {whole.shape[0], whole.shape[1] * whole.shape[2]};
@@ -94,6 +100,26 @@ void unstack(const StoredTensor& stacked, const std::string& suffix, const Stack
   }
 }
 
+/// In F32, where adding 1 again is all but exact.
+StoredTensor less_one(StoredTensor tensor) {
+  const std::size_t size = stored_type_size(tensor.type);
+  const auto values = std::make_shared<std::vector<float>>(tensor.bytes.size() / size);
+  for (std::size_t index = 0; index < values->size(); ++index) {
+    std::uint32_t bits = 0;
+    std::memcpy(&bits, tensor.bytes.data() + index * size, size);
+    const auto half = static_cast<std::uint16_t>(bits);
+    (*values)[index] = (tensor.type == StoredType::f32   ? std::bit_cast<float>(bits)
+                        : tensor.type == StoredType::f16 ? f16_to_float(half)
+                                                         : bf16_to_float(half)) -
+                       1;
+  }
+  tensor.type = StoredType::f32;
+  tensor.bytes = std::as_bytes(std::span(*values));
+  tensor.owner = values;
+  tensor.mapping = nullptr;
+  return tensor;
+}
+
 class Views {
  public:
   Views(const StoredTensors& stored, const std::vector<Spelling>& spellings)
@@ -104,7 +130,7 @@ class Views {
       for (const std::string& name : spell(stack.name, spellings_)) {
         for (const StoredTensor& tensor : stored_.starting_with(name)) {
           if (replaced_.insert(&tensor).second) {
-            unstack(tensor, module_suffix(tensor.name.substr(name.size())), stack, experts, views_);
+            unstack(tensor, tensor.name.substr(name.size()), stack, experts, views_);
           }
         }
       }
@@ -112,11 +138,28 @@ class Views {
   }
 
   void add_transposed(const LinearDescription& linear) {
-    for (const std::string& name : spell(linear.parts.front().name + ".weight", spellings_)) {
-      const StoredTensor* tensor = stored_.find(name);
-      if (tensor != nullptr && is_floating(tensor->type) && replaced_.insert(tensor).second) {
-        transpose(views_.emplace_back(*tensor));
-      }
+    if (StoredTensor* weight = replace(find_weight(linear.parts.front().name))) {
+      transpose(*weight);
+    }
+  }
+
+  /// Whether the convolution has its taps on the middle axis, as MLX saves it.
+  bool add_convolution(const DeltaNetDescription& net) {
+    const StoredTensor* weight = find_weight(net.name + ".conv1d");
+    if (weight == nullptr || net.taps == 1 ||
+        weight->shape != std::vector<std::int64_t>{net.channels(), net.taps, 1}) {
+      return false;
+    }
+    if (StoredTensor* view = replace(weight)) {
+      std::swap(view->shape[1], view->shape[2]);
+    }
+    return true;
+  }
+
+  /// For a norm that multiplies by 1 + weight, and has that sum stored.
+  void add_summed_norm(const std::optional<NormDescription>& norm) {
+    if (StoredTensor* weight = norm ? replace(find_weight(norm->name)) : nullptr) {
+      *weight = less_one(*weight);
     }
   }
 
@@ -130,6 +173,22 @@ class Views {
   }
 
  private:
+  /// Null unless it is unquantised.
+  const StoredTensor* find_weight(const std::string& module) const {
+    for (const std::string& name : spell(module + ".weight", spellings_)) {
+      if (const StoredTensor* tensor = stored_.find(name)) {
+        return is_floating(tensor->type) ? tensor : nullptr;
+      }
+    }
+    return nullptr;
+  }
+
+  /// Gives a copy that takes the tensor's place, unless there is none or that has happened.
+  StoredTensor* replace(const StoredTensor* tensor) {
+    return tensor != nullptr && replaced_.insert(tensor).second ? &views_.emplace_back(*tensor)
+                                                                : nullptr;
+  }
+
   const StoredTensors& stored_;
   const std::vector<Spelling>& spellings_;
   std::set<const StoredTensor*> replaced_;
@@ -140,7 +199,11 @@ class Views {
 
 StoredTensors as_described(const StoredTensors& stored, const ModelDescription& model) {
   Views views(stored, model.spellings);
+  bool is_mlx_hybrid = false;
   for (const LayerDescription& layer : model.layers) {
+    if (layer.mixer.delta_net) {
+      is_mlx_hybrid |= views.add_convolution(*layer.mixer.delta_net);
+    }
     if (layer.experts) {
       views.add_experts(*layer.experts);
     }
@@ -148,6 +211,16 @@ StoredTensors as_described(const StoredTensors& stored, const ModelDescription& 
       if (linear->transposed) {
         views.add_transposed(*linear);
       }
+    }
+  }
+  // MLX also adds 1 to such a model's norms, and only the convolution's shape tells of that.
+  if (is_mlx_hybrid) {
+    views.add_summed_norm(model.final_norm);
+    for (const LayerDescription& layer : model.layers) {
+      views.add_summed_norm(layer.mixer_norm);
+      views.add_summed_norm(layer.mixer.q_norm);
+      views.add_summed_norm(layer.mixer.k_norm);
+      views.add_summed_norm(layer.feed_forward_norm);
     }
   }
   return std::move(views).finish();

@@ -1,5 +1,5 @@
-// The layouts in which checkpoints differ from a description: stacked experts and transposed
-// weights.
+// The layouts in which checkpoints differ from a description: stacked experts, transposed
+// weights, and MLX's delta nets.
 #pragma once
 
 #include "engine/checkpoint/stored_tensors.h"

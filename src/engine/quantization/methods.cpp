@@ -371,11 +371,13 @@ SchemeRule read_mlx(const Settings& settings) {
     if (entry.is_object() || entry.is_bool()) {
       Scheme scheme = entry.is_object() ? read_mlx_module(entry) : usual;
       scheme.expected = entry.is_object() || entry.as_bool();
-      overrides.insert_or_assign(std::string(entry.key()), scheme);
+      constexpr std::string_view kDecoder = "language_model.";
+      const std::size_t start = entry.key().starts_with(kDecoder) ? kDecoder.size() : 0;
+      overrides.insert_or_assign(std::string(entry.key().substr(start)), scheme);
     }
   }
   return [=](const Module& module) {
-    const auto own = overrides.find(module.name);
+    const auto own = overrides.find(module.is_routed ? module.stack : module.name);
     Scheme scheme = own == overrides.end() ? usual : own->second;
     scheme.expected &= module.columns % scheme.group_size == 0;
     return std::optional(scheme);

@@ -8,13 +8,24 @@
 namespace treadle::engine {
 namespace {
 
+/// MLX's is the last of the stacks that hold one role alone.
+std::string name_mlx_stack(const ExpertsDescription& experts, ExpertsDescription::Role role) {
+  std::string name;
+  for (const ExpertsDescription::Stack& stack : experts.stacks) {
+    if (stack.first == role && stack.roles == 1) {
+      name = stack.name;
+    }
+  }
+  return name;
+}
+
 std::vector<Module> list_modules(const ModelDescription& model) {
   std::vector<Module> modules;
   const auto add = [&](const std::optional<LinearDescription>& linear, ModuleKind kind,
-                       bool is_routed = false) {
+                       bool is_routed = false, const std::string& stack = {}) {
     for (const LinearDescription::Part& part : linear.value_or(LinearDescription()).parts) {
       if (part.first_row == 0) {
-        modules.push_back({part.name, kind, part.stored_rows, linear->columns, is_routed});
+        modules.push_back({part.name, kind, part.stored_rows, linear->columns, is_routed, stack});
       }
     }
   };
@@ -38,7 +49,7 @@ std::vector<Module> list_modules(const ModelDescription& model) {
       add(experts->shared_gate, ModuleKind::router);
       for (const auto role :
            {ExpertsDescription::kGate, ExpertsDescription::kUp, ExpertsDescription::kDown}) {
-        add(experts->matrices(role), ModuleKind::layer, true);
+        add(experts->matrices(role), ModuleKind::layer, true, name_mlx_stack(*experts, role));
       }
     }
   }

@@ -26,6 +26,8 @@ struct Module {
   std::int64_t columns = 0;
   /// Whether it is a matrix of an expert that a router chooses.
   bool is_routed = false;
+  /// If so, the name of the module in which MLX stacks it with the other experts'.
+  std::string stack{};
 };
 
 /// Reads a module's tensors into a weight, whose format, shape and group size are already set.

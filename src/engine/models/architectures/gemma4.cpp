@@ -82,6 +82,9 @@ void add_experts(const Json& config, const std::string& name, LayerDescription& 
                        name, "moe_intermediate_size"));
   experts.router.parts.front().name = name + "router.proj";
   experts.router.scale = 1 / std::sqrt(static_cast<float>(experts.router.columns));
+  for (ExpertsDescription::Stack& stack : experts.stacks) {
+    stack.name = spell(stack.name, {{"switch_mlp", "experts.switch_glu"}}).back();
+  }
   experts.expert_scales = name + "router.per_expert_scale";
   experts.own_norms = {.router = norm_like(layer, name + "router.norm"),
                        .input = norm_like(layer, name + "pre_feedforward_layernorm_2"),

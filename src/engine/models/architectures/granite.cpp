@@ -45,8 +45,9 @@ ModelDescription describe_granite_moe(const Json& given) {
     ExpertsDescription& experts =
         layer.experts.emplace(describe_experts(config, layer, module, "intermediate_size"));
     experts.router.parts.front().name = module + "router.layer";
-    experts.stacks.push_back({module + "input_linear", ExpertsDescription::kGate, 2});
-    experts.stacks.push_back({module + "output_linear", ExpertsDescription::kDown});
+    experts.stacks.insert(experts.stacks.begin(),
+                          {{module + "input_linear", ExpertsDescription::kGate, 2},
+                           {module + "output_linear", ExpertsDescription::kDown}});
     experts.routing.scale = layer.feed_forward->down.scale;
     layer.feed_forward.reset();
   }
