@@ -11,7 +11,7 @@ import sentencepiece
 import tokenizers
 import treadle
 from gguf import GGUFWriter
-from gguf_bytes import build, prefixed
+from gguf_bytes import LLAMA_KEYS, LLAMA_TENSORS, build, prefixed
 from gguf_converter import finish, write_tokenizer
 from huggingface_hub import hf_hub_download
 from tokenizer_texts import make_texts
@@ -105,6 +105,23 @@ def test_modernbert_has_its_own_mask_and_pairs(tmp_path):
         **dict(bos_token_id=0, eos_token_id=1, add_bos_token=True, add_eos_token=True),
     )
     assert found.encode_pair("a [MASK]", "a").ids == [0, 3, 2, 1, 3, 1]
+
+
+@pytest.mark.parametrize(
+    ("texts", "types", "ending"),
+    [
+        ("<|end|> <|im_end|> </s>", [1, 4, 3], [True, True, True]),
+        ("<|end|> <|return|> <|call|>", [3, 3, 3], [False, True, True]),
+        ("</s> <turn|> <|tool_response>", [4, 3, 4], [False, True, True]),
+    ],
+)
+def test_end_tokens_are_known_by_their_text(tmp_path, texts, types, ending):
+    tokens = ["<unk>", "<s>", "<stop>", *texts.split(), "a", "b"]
+    keys = prefixed("tokenizer.ggml", dict(tokens=tokens, token_type=[2, 3, 3, *types, 1, 1]))
+    (tmp_path / "model.gguf").write_bytes(build(LLAMA_KEYS | keys, LLAMA_TENSORS))
+    model = treadle.Model(tmp_path / "model.gguf", device="cpu")
+    answers = [model.generate([6], max_tokens=3, logit_bias={id: 100}) for id in (3, 4, 5)]
+    assert [answer.finish_reason == "stop" for answer in answers] == ending
 
 
 def test_equal_scores_merge_from_the_left(tmp_path):

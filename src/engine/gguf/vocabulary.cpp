@@ -20,11 +20,20 @@ namespace {
 constexpr std::string_view kSpaceMark = "▁";
 
 /// A file names one end token, where the checkpoint had a list. The others are known by their text.
-constexpr std::string_view kEndTokens[] = {
-    "</s>",       "<EOT>",           "<end_of_turn>",
-    "<eos>",      "<|end_of_text|>", "<|endoftext|>",
-    "<|end|>",    "<|eom_id|>",      "<|eot_id|>",
-    "<|im_end|>", "<turn|>",         "<｜end▁of▁sentence｜>"};
+constexpr std::string_view kEndTokens[] = {"</s>",
+                                           "<EOT>",
+                                           "<end_of_turn>",
+                                           "<eos>",
+                                           "<|end_of_text|>",
+                                           "<|endoftext|>",
+                                           "<|end|>",
+                                           "<|eom_id|>",
+                                           "<|eot_id|>",
+                                           "<|im_end|>",
+                                           "<turn|>",
+                                           "<|return|>",
+                                           "<|call|>",
+                                           "<｜end▁of▁sentence｜>"};
 
 /// Keys under tokenizer.ggml that would change ids, and that no kind here applies.
 constexpr std::string_view kRefusedKeys[] = {"tokenizer.ggml.metaspace.prepend_scheme"};
@@ -122,7 +131,10 @@ Vocabulary::Vocabulary(const Header& header, Kind kind)
   }
   // Converters have marked some of these as ordinary text, or as tokens that a user added.
   for (std::size_t id = 0; id < tokens_.size(); ++id) {
-    const bool may_be_text = tokens_[id] == "</s>" && roles_[id] == Role::normal;
+    // To Gemma and Qwen, this one is a tag of HTML.
+    const bool may_be_text =
+        tokens_[id] == "</s>" &&
+        (roles_[id] == Role::normal || std::cmp_not_equal(id, find_id("eos").value_or(-1)));
     if (!may_be_text && std::ranges::count(kEndTokens, tokens_[id]) > 0) {
       roles_[id] = Role::control;
     }
@@ -411,6 +423,10 @@ std::vector<std::int32_t> Vocabulary::end_tokens() const {
         tokens_[id] == "<|tool_response>") {
       ids.push_back(id);
     }
+  }
+  // In gpt-oss's chats this one only ends a message, such as the reasoning before the answer.
+  if (std::ranges::count(tokens_, "<|return|>") > 0) {
+    std::erase_if(ids, [&](std::int32_t id) { return tokens_[id] == "<|end|>"; });
   }
   return ids;
 }
