@@ -20,6 +20,7 @@ def part(index, names):
 FILES = {
     "README.md": b"",
     "mmproj-tiny-F16.gguf": b"",
+    "mtp-tiny-F16.gguf": b"",
     "tiny-BF16.gguf": b"",
     "tiny-f16.gguf": GOOD,
     "tiny-Q4_K.gguf": b"",

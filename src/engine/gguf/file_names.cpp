@@ -66,9 +66,11 @@ std::string SplitName::part(std::int64_t index) const {
 std::vector<std::string> list_models(const std::vector<std::string>& files) {
   std::map<std::string, std::string> by_stem;
   for (const std::string& file : files) {
-    // A projector for images lies beside its model, and has a type in its name too.
-    if (!file.ends_with(kEnding) ||
-        lower_case(base_name(file)).find("mmproj") != std::string::npos) {
+    // A projector for images, or blocks that guess further tokens, lie beside their model and have
+    // a type in their name too.
+    const std::string name = lower_case(base_name(file));
+    if (!file.ends_with(kEnding) || name.find("mmproj") != std::string::npos ||
+        name.starts_with("mtp-")) {
       continue;
     }
     // Some repositories hold a model both whole and split.
