@@ -92,10 +92,38 @@ BERT_TENSORS: dict[str, Tensor] = {
     **{f"blk.0.{name}.weight": ([32, 32], Q4_0) for name in ("attn_output", "ffn_up", "ffn_down")},
     **{f"blk.0.{name}.bias": ([32], F16) for name in ("ffn_up", "ffn_down")},
 }
+HYBRID_KEYS = {
+    "general.architecture": "qwen35",
+    **prefixed("qwen35", SIZES | {"block_count": 2, "attention.layer_norm_rms_epsilon": 1e-5}),
+    **prefixed("qwen35.ssm", dict(conv_kernel=2, state_size=16, group_count=1, inner_size=32)),
+    **prefixed("qwen35", {"ssm.time_step_rank": 2, "attention.recurrent_layers": [1, 0]}),
+}
+HYBRID_TENSORS: dict[str, Tensor] = {
+    "token_embd.weight": ([8, 32], Q8_0),
+    "output_norm.weight": ([32], F32),
+    **{
+        f"blk.{i}.{name}_norm.weight": ([32], F32)
+        for i in "01"
+        for name in ("attn", "post_attention")
+    },
+    **{
+        f"blk.{i}.ffn_{name}.weight": ([32, 32], Q4_0)
+        for i in "01"
+        for name in ("gate", "up", "down")
+    },
+    **{f"blk.{name}.weight": ([32, 32], Q4_0) for name in ("0.ssm_out", "1.attn_output")},
+    **{f"blk.{name}_norm.weight": ([16], F32) for name in ("0.ssm", "1.attn_q", "1.attn_k")},
+    "blk.0.attn_qkv_gate.weight": ([96, 32], Q4_0),
+    "blk.0.ssm_beta_alpha.weight": ([4, 32], Q4_0),
+    "blk.0.ssm_conv1d.weight": ([64, 2], F32),
+    "blk.0.ssm_dt.bias": ([2], F32),
+    "blk.1.attn_qkv.weight": ([128, 32], Q4_0),
+    "blk.0.ssm_a": ([2], F32),
+}
 
 
 def seeds() -> list[bytes]:
-    """For the fuzzer: between them, they use each architecture and each kind of vocabulary."""
+    """For the fuzzer: between them, they use each kind of model and each kind of vocabulary."""
     rope = {"type": "yarn", "factor": 2.0, "original_context_length": 4, "yarn_beta_fast": 8.0}
     others = prefixed("llama.rope.scaling", rope) | {"general.sampling.temp": 0.5}
     others |= vocabulary("gpt2", pre="llama-bpe", merges=["a b"], suppress_tokens=[3])
@@ -107,4 +135,5 @@ def seeds() -> list[bytes]:
         build(LLAMA_KEYS | others, LLAMA_TENSORS),
         build(BERT_KEYS, BERT_TENSORS),
         build(BERT_KEYS | vocabulary("t5", add_space_prefix=True), BERT_TENSORS | head),
+        build(HYBRID_KEYS, HYBRID_TENSORS)[:-32] + b"\xbf" * 32,  # The rates are negative.
     ]

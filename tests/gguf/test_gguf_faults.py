@@ -11,6 +11,8 @@ from gguf_bytes import (
     BERT_TENSORS,
     F16,
     F32,
+    HYBRID_KEYS,
+    HYBRID_TENSORS,
     LLAMA_KEYS,
     LLAMA_TENSORS,
     Q4_0,
@@ -35,7 +37,7 @@ def load(tmp_path):
 
 def test_the_sound_files_load(load):
     kinds = [load(content, f"blob-{index}").info.kind for index, content in enumerate(seeds())]
-    assert kinds == ["generator", "generator", "embedder", "reranker"]
+    assert kinds == ["generator", "generator", "embedder", "reranker", "generator"]
 
 
 def test_every_cut_is_refused(load):
@@ -69,6 +71,10 @@ OFFSET_OF_TABLE = GOOD.index(b"token_embd.weight") + len("token_embd.weight") + 
         (patched(OFFSET_OF_TABLE, "Q", 2**64 - 32), "token_embd.weight has 272 bytes at the"),
         (GOOD.replace(b"attn_k.", b"attn_q."), "blk.0.attn_q.weight, at byte .*, is listed twice"),
         (GOOD[:-32] + b"\xff" * 32, "the weight of blk.0.ffn_down: .*finite"),
+        (
+            build(HYBRID_KEYS, HYBRID_TENSORS),
+            "blk.0.ssm_a has the rate .*, but none may be above 0",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
