@@ -108,9 +108,9 @@ void sample_case(Context& context, bool batch_invariant) {
   constexpr std::int64_t kRows = 71;
   const Array logits = Array::random(context, DType::f32, {kRows, 50'000}, {}, 3);
   const auto each_row = [&](DType dtype, float first, float step) {
-    std::vector<float> values;
+    std::vector<float> values(kRows);
     for (std::int64_t row = 0; row < kRows; ++row) {
-      values.push_back(first + step * static_cast<float>(row));
+      values[row] = first + step * static_cast<float>(row);
     }
     return Array::input(context, dtype, {kRows}, values);
   };

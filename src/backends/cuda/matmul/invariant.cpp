@@ -26,11 +26,8 @@ std::string thin_tiles(const Product& product, const GpuInfo& gpu, const ForcedC
 
 }  // namespace
 
-const ForcedConfig& choices_for_dense(const Product& product, const GpuInfo& gpu,
-                                      const ForcedConfig& forced) {
-  if (!product.batch_invariant) {
-    return forced;
-  }
+const ForcedConfig& invariant_dense_choices(const Product& product, const GpuInfo& gpu,
+                                            const ForcedConfig& forced) {
   const std::string_view route =
       forced.text("route").value_or(product.m() <= kWideRows ? "wide_gemv" : "tiled");
   if (route != "wide_gemv" && route != "tiled") {
@@ -46,11 +43,8 @@ const ForcedConfig& choices_for_dense(const Product& product, const GpuInfo& gpu
   return forced.with(pinned);
 }
 
-const ForcedConfig& choices_for_quantized(const Product& product, const GpuInfo& gpu,
-                                          const ForcedConfig& forced) {
-  if (!product.batch_invariant) {
-    return forced;
-  }
+const ForcedConfig& invariant_quantized_choices(const Product& product, const GpuInfo& gpu,
+                                                const ForcedConfig& forced) {
   constexpr std::int64_t kLeastSplitDepth = 1024;
   const std::int64_t panels = ceil_div(product.n(), kPanelRows) * product.weight_matrices();
   const bool splits = takes_hopper(gpu, forced) && panels <= gpu.multiprocessors &&

@@ -11,10 +11,10 @@
 
 namespace treadle::backend::cuda {
 
-/// `forced`, with whatever more the choosers must obey if the product is to be batch-invariant.
-const ForcedConfig& choices_for_dense(const Product& product, const GpuInfo& gpu,
-                                      const ForcedConfig& forced);
-const ForcedConfig& choices_for_quantized(const Product& product, const GpuInfo& gpu,
-                                          const ForcedConfig& forced);
+/// `forced`, with what the choosers must also obey for a batch-invariant product.
+const ForcedConfig& invariant_dense_choices(const Product& product, const GpuInfo& gpu,
+                                            const ForcedConfig& forced);
+const ForcedConfig& invariant_quantized_choices(const Product& product, const GpuInfo& gpu,
+                                                const ForcedConfig& forced);
 
 }  // namespace treadle::backend::cuda

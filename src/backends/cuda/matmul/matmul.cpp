@@ -263,7 +263,9 @@ KernelPtr prepare_matmul(CudaDevice& device, const MatmulSpec& spec) {
   const Realignment realignment =
       choose_realignment(Product::of(spec), device.gpu(), spec.forced());
   const Product& product = realignment.product;
-  const ForcedConfig& forced = choices_for_dense(product, device.gpu(), spec.forced());
+  const ForcedConfig& forced = product.batch_invariant
+                                   ? invariant_dense_choices(product, device.gpu(), spec.forced())
+                                   : spec.forced();
   KernelPtr kernel = std::make_shared<Matmul>(device, product,
                                               choose_matmul_config(product, device.gpu(), forced));
   return realignment.copies.empty() ? kernel : with_copies_first(device, realignment, kernel);

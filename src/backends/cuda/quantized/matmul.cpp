@@ -24,7 +24,9 @@ class QuantizedMatmul final : public Kernel {
       product.up.reset();
     }
     const ForcedConfig& forced =
-        choices_for_quantized(product, device.gpu(), spec.product.forced());
+        product.batch_invariant
+            ? invariant_quantized_choices(product, device.gpu(), spec.product.forced())
+            : spec.product.forced();
     passes_.emplace_back(device, product, spec.weight, forced, finish_.has_value());
     if (finish_) {
       passes_.emplace_back(device, product, *spec.up, forced, true);
