@@ -72,9 +72,9 @@ def _time_greedy(row: Row, model: treadle.Model) -> float:
     return time_requests(model, _prompts(row, range(10, 200)), STEPS)
 
 
-def _time_verifying(row: Row, model: treadle.Model) -> float:
+def _time_repeating(row: Row, model: treadle.Model, drafts: int | None = None) -> float:
     """Of one step. A bias repeats one token, so every step has all the drafts that it may."""
-    drafts = row["max_drafts"]
+    drafts = row["max_drafts"] if drafts is None else drafts
     prompt = _prompts(row, range(10, 200))[0][:-32] + [10] * 32
     count = 1 + STEPS * (1 + drafts)
     done = model.generate(
@@ -98,7 +98,7 @@ Timer = Callable[[Row, treadle.Model], float]
 TEXTS: dict[str, tuple[Timer, Timer]] = {
     "misleading": (_time_misleading, _time_misleading),
     "greedy": (_time_greedy, _time_greedy),
-    "repeated": (_time_verifying, _time_greedy),
+    "repeated": (_time_repeating, partial(_time_repeating, drafts=0)),
     "edit": (_time_editing, _time_editing),
 }
 
