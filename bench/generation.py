@@ -5,7 +5,7 @@ import random
 import subprocess
 import time
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -89,11 +89,10 @@ def time_requests(
 ) -> float:
     """Seconds for a decode step of the whole batch, or with no steps for the prefill."""
     settings: Any = {"temperature": 0, "ignore_end_tokens": True} | options
-    submit = partial(model.submit, **settings)
     begin = time.perf_counter()
     # The last request starts last. The others outlast it, so each of its steps has the full batch.
-    others = [submit(prompt, max_tokens=2**20) for prompt in prompts[:-1]]
-    last = submit(prompts[-1], max_tokens=steps + 1).result()
+    others = [model.submit(prompt, max_tokens=2**20, **settings) for prompt in prompts[:-1]]
+    last = model.submit(prompts[-1], max_tokens=steps + 1, **settings).result()
     elapsed = time.perf_counter() - begin
     for other in others:
         other.cancel()

@@ -97,6 +97,10 @@ std::int64_t Profile::max_rows() const {
   return std::max(max_batch, std::min({max_batch * (1 + max_drafts), busy, max_step_tokens}));
 }
 
+Buckets Profile::row_buckets() const {
+  return {{1, 2, 4, 8, 16, 24, 32, 48, 64}, 32, max_rows()};
+}
+
 DType Profile::activation_type(DType stored) const {
   return dtype.value_or(stored == DType::f32 ? DType::f16 : stored);
 }

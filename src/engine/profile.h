@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "engine/buckets.h"
 #include "treadle/model.h"
 
 namespace treadle::engine {
@@ -22,6 +23,8 @@ struct Profile {
   DType cache_type(DType activations) const;
   /// The most rows of logits in a step: one for each sequence, and room for drafts.
   std::int64_t max_rows() const;
+  /// What a step's rows are padded to, with `pads_shapes`.
+  Buckets row_buckets() const;
 
   /// If not given: the weights' 16-bit type, or f16.
   std::optional<DType> dtype;

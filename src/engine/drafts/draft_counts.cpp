@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
+#include <tuple>
 
 namespace treadle::engine {
 namespace {
@@ -32,6 +32,9 @@ DraftCosts DraftCosts::of(const ModelInfo& model, const ModelInfo* drafter,
     costs.active_experts =
         static_cast<double>(model.active_experts) / static_cast<double>(model.experts);
   }
+  if (profile.pads_shapes) {
+    costs.padding = profile.row_buckets();
+  }
   if (drafter != nullptr) {
     costs.round = std::min(bytes_of_step(*drafter, profile) / bytes, kDearestRound);
   }
@@ -42,15 +45,19 @@ double DraftCosts::step(std::int64_t tokens) const {
   const auto count = static_cast<double>(tokens);
   const double further_experts =
       experts > 0 ? 1 - std::pow(1 - active_experts, count) - active_experts : 0;
-  return 1 + token * (count - 1) + experts * further_experts;
+  // A row of padding passes the products, but attends to nothing.
+  const double half_of_padding =
+      padding ? static_cast<double>(padding->round_up(tokens) - tokens) / 2 : 0;
+  return 1 + token * (count + half_of_padding - 1) + experts * further_experts;
 }
 
 std::vector<std::int64_t> choose_draft_counts(std::span<DraftChance> chances,
                                               std::int64_t sequences, std::int64_t room,
                                               const DraftCosts& costs) {
   // A draft is never likelier than the one before it, so it comes after that one.
-  std::ranges::stable_sort(chances, [](const DraftChance& left, const DraftChance& right) {
-    return std::pair(-left.chance, left.depth) < std::pair(-right.chance, right.depth);
+  std::ranges::sort(chances, [](const DraftChance& left, const DraftChance& right) {
+    return std::tuple(-left.chance, left.depth, left.sequence) <
+           std::tuple(-right.chance, right.depth, right.sequence);
   });
   std::int64_t deepest = 0;
   for (const DraftChance& draft : chances) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -27,6 +28,8 @@ struct DraftCosts {
   double pause = 0;
   /// Of one step of the small model.
   double round = 0;
+  /// What a step's rows are padded to, if they are.
+  std::optional<Buckets> padding{};
 };
 
 /// One draft that could be made.

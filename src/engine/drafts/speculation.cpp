@@ -53,9 +53,12 @@ std::vector<Drafter::Order> Speculation::plan(const Scheduler& scheduler) {
       drafter_->estimate(*running[index], own);
     }
     limits.push_back(std::ranges::find(own, 0.0) - own.begin());
-    DraftChance draft{.sequence = index, .chance = 1};
-    while (draft.depth < limits.back() && (draft.chance *= own[draft.depth++]) >= kLeastChance) {
-      chances.push_back(draft);
+    double chance = 1;
+    for (std::int64_t depth = 1; depth <= limits.back(); ++depth) {
+      chance *= own[depth - 1];
+      if (chance >= kLeastChance) {
+        chances.push_back({index, depth, chance});
+      }
     }
   }
 

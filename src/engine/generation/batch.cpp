@@ -78,16 +78,18 @@ void Batch::write(const Step& step, const BatchShape& shape) const {
     for (std::int64_t row = 0; row < entry.rows; ++row) {
       image.set(at.row_tokens + entry.first_row + row, token - entry.rows + row);
     }
-    image.set(at.q_starts + index + 1, token);
-    image.set(at.kv_lens + index, entry.end());
-    image.set(at.state_slots + index, sequence.cache.state.slot);
-    const std::int64_t pages = ceil_div(entry.end(), cache_.page_size());
-    std::int32_t* const row = image.at(at.page_table + index * table_stride_);
-    std::copy_n(sequence.cache.pages.begin(), pages, row);
-    if (cache_.has_window()) {
-      std::copy_n(sequence.cache.window.pages.begin(), pages, row + table_width_);
+    const bool splits = shape.decodes && shape.span == 1;
+    for (std::int64_t later = splits ? entry.count - 1 : 0; later >= 0; --later, ++index) {
+      image.set(at.q_starts + index + 1, token - later);
+      image.set(at.kv_lens + index, entry.end() - later);
+      image.set(at.state_slots + index, sequence.cache.state.slot);
+      const std::int64_t pages = ceil_div(entry.end() - later, cache_.page_size());
+      std::int32_t* const row = image.at(at.page_table + index * table_stride_);
+      std::copy_n(sequence.cache.pages.begin(), pages, row);
+      if (cache_.has_window()) {
+        std::copy_n(sequence.cache.window.pages.begin(), pages, row + table_width_);
+      }
     }
-    ++index;
   }
 
   // Padding: empty sequences, tokens that are stored nowhere, and rows of zeros.

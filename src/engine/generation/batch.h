@@ -22,7 +22,7 @@ struct BatchShape {
   std::int64_t rows = 0;
   int turn = 0;                  ///< Which image of the StepWords.
   bool shares_prefixes = false;  ///< As in Step.
-  std::int64_t span = 1;         ///< More than 1 if a step that decodes has drafts.
+  std::int64_t span = 1;         ///< With 1, each draft counts as a sequence of its own.
 
   auto operator<=>(const BatchShape&) const = default;
 };

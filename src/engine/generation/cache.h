@@ -39,7 +39,7 @@ struct Holding {
 /// has no layer for it.
 ///
 /// The cache only keeps the books: steps do the writing, in the order in which they were scheduled.
-/// layers() and has_window() are for any thread, the rest for one.
+/// layers(), has_states() and has_window() are for any thread, the rest for one.
 class Cache {
  public:
   /// Of the size that CacheSize gives. The memory is not touched.
@@ -56,6 +56,7 @@ class Cache {
   StatePool* states() { return states_ ? &*states_ : nullptr; }
   std::int64_t page_size() const { return page_size_; }
   std::int64_t capacity_tokens() const { return pages_.capacity() * page_size_; }
+  bool has_states() const { return states_.has_value(); }
   bool has_window() const { return window_.has_value(); }
   /// The capacity less what sequences hold. A page counts by its layers' share of a token's bytes.
   std::int64_t free_tokens() const;

@@ -51,7 +51,7 @@ Runner::Runner(Decoder decoder, const Profile& profile, const ModelOptions& opti
       token_buckets_({16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512}, 128,
                      profile.max_step_tokens),
       sequence_buckets_({1, 16, 64}, profile.max_batch, profile.max_batch),
-      row_buckets_({1, 2, 4, 8, 16, 24, 32, 48, 64}, 32, profile.max_rows()),
+      row_buckets_(profile.row_buckets()),
       graphs_(stream_.device(), [this](const Work& work, Stream& stream) { put(work, stream); }) {
   stream_.synchronize();
 }
@@ -88,10 +88,16 @@ BatchShape Runner::shape_of(const Step& step) const {
   return shape;
 }
 
-/// A sequence that is padding costs little, so the only count that has graphs of its own is one.
+/// Attention on a GPU gives every sequence the time of the longest span. So where drafts are few,
+/// each goes in as a sequence of its own, with the same pages; a recurrent state cannot do that. A
+/// sequence that is padding costs little, so the only count that has graphs of its own is one.
 BatchShape Runner::verifying_shape(std::int64_t sequences, std::int64_t rows, int turn) const {
   if (profile_.pads_shapes) {
+    const bool are_few = sequences > 1 && rows <= 2 * sequences && !cache_.has_states();
     rows = row_buckets_.round_up(rows);
+    if (are_few) {
+      return {.decodes = true, .tokens = rows, .sequences = rows, .rows = rows, .turn = turn};
+    }
     sequences = sequences == 1 ? 1 : std::min(rows - 1, profile_.max_batch);
   }
   return {.decodes = true,
@@ -118,6 +124,8 @@ std::vector<Runner::Work> Runner::all_work() const {
         }
         if (rows > 2 && profile_.max_drafts > 0 && profile_.max_batch > 1) {
           all.emplace(Work::Kind::decode, verifying_shape(2, rows, turn), draws);
+          all.emplace(Work::Kind::decode,
+                      verifying_shape(std::min(rows - 1, profile_.max_batch), rows, turn), draws);
         }
       }
     }
