@@ -71,6 +71,8 @@ def generator_traffic(source: str | Path, device: str, seed: int = 0, **options:
     requests = _draw_requests(rng, idle.info.vocabulary_size, 24)
     alone = [idle.generate(prompt, **settings) for prompt, settings in requests]
 
+    assert len({done.logprobs[0] for done in alone}) > len(alone) / 2, "the answers are all alike"
+
     tally = Tally()
     running = []
     for number, (prompt, settings) in enumerate(requests):
@@ -110,6 +112,7 @@ def embedder_traffic(source: str | Path, device: str, seed: int = 0, **options: 
 
     tally = Tally()
     together = compute(texts)
+    assert len(np.unique(together, axis=0)) > 1, "the results are all alike"
     for count in (1, 1, 1, 1, 2, 5, 11):
         chosen = rng.sample(range(len(texts)), count)
         found = compute([texts[index] for index in chosen])
