@@ -21,8 +21,10 @@ struct Tally {
     successes *= factor;
     trials *= factor;
   }
-  /// As if there had been two more trials, which went as `prior` says.
-  double chance(double prior) const { return (successes + 2 * prior) / (trials + 2); }
+  /// As if there had been `weight` more trials, which went as `prior` says.
+  double chance(double prior, double weight = 2) const {
+    return (successes + weight * prior) / (trials + weight);
+  }
 
   double successes = 0;
   double trials = 0;

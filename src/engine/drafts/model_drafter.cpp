@@ -6,7 +6,10 @@
 namespace treadle::engine {
 namespace {
 
+/// What is assumed at first, and how many trials that counts for. With fewer, a miss or two at the
+/// start would end the drafts that could correct the estimate.
 constexpr double kFirstChance = 0.7;
+constexpr double kFirstTrials = 5;
 /// All sequences' trials fade with each new one. A sequence's own fade with each of its tokens, so
 /// that it comes back to drafts after a hard passage.
 constexpr double kCommonFading = 0.99;
@@ -59,7 +62,8 @@ void ModelDrafter::estimate(Sequence& sequence, std::span<double> chances) {
     sequence.takes_drafts = false;
     record.drop_shadow();
   }
-  const double chance = record.tally.chance(tally_.chance(kFirstChance));
+  const double chance =
+      record.tally.chance(common_tally(sequence).chance(kFirstChance, kFirstTrials));
   for (std::int64_t index = 0; index < std::ssize(chances); ++index) {
     chances[index] = sequence.length() + index < context ? chance : 0;
   }
@@ -68,8 +72,8 @@ void ModelDrafter::estimate(Sequence& sequence, std::span<double> chances) {
 void ModelDrafter::learn(Sequence& sequence, std::int64_t drafts, std::int64_t right) {
   // Drafts after the first wrong one were never tried.
   for (std::int64_t index = 0; index < std::min(drafts, right + 1); ++index) {
-    tally_.fade(kCommonFading);
-    for (Tally* tally : {&tally_, &record_of(sequence).tally}) {
+    common_tally(sequence).fade(kCommonFading);
+    for (Tally* tally : {&common_tally(sequence), &record_of(sequence).tally}) {
       tally->successes += index < right ? 1 : 0;
       tally->trials += 1;
     }

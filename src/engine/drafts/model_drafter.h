@@ -33,6 +33,9 @@ class ModelDrafter final : public Drafter {
   };
 
   static Record& record_of(const Sequence& sequence);
+  Tally& common_tally(const Sequence& sequence) {
+    return sequence.matcher ? constrained_tally_ : free_tally_;
+  }
   bool follow(const Sequence& sequence);
   bool read_ahead(const SequencePtr& shadow, std::int64_t most_left);
   void add_entry(const SequencePtr& shadow, std::int64_t count, Step& step);
@@ -44,8 +47,9 @@ class ModelDrafter final : public Drafter {
   Cache& cache_ = runner_.cache();
   SchedulerLimits limits_ = runner_.limits();
   std::optional<Flight> in_flight_;
-  /// Of all sequences' drafts.
-  Tally tally_;
+  /// Of all sequences' drafts: apart for those with a constraint, which the model does not see.
+  Tally free_tally_;
+  Tally constrained_tally_;
 };
 
 }  // namespace treadle::engine
