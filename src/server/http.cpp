@@ -11,6 +11,8 @@
 #include <tuple>
 #include <utility>
 #include <vector>
+// Otherwise Boost 1.74 takes std::result_of, which libc++ has dropped.
+#define BOOST_ASIO_HAS_STD_INVOKE_RESULT 1
 // Boost 1.74 uses std::exchange without including <utility>, so these come after it.
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>

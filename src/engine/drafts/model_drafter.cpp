@@ -92,8 +92,8 @@ bool ModelDrafter::follow(const Sequence& sequence) {
     const auto news = std::span(sequence.tokens).subspan(shadow->tokens.size());
     const std::int64_t right = std::ranges::mismatch(news, shadow->drafts).in1 - news.begin();
     // The last token is read again even if it was guessed, since its logits are wanted.
-    cache_.take_back(shadow->cache,
-                     std::ssize(shadow->tokens) + std::min(right, std::ssize(news) - 1));
+    cache_.take_back(shadow->cache, std::ssize(shadow->tokens) +
+                                        std::min<std::int64_t>(right, std::ssize(news) - 1));
     shadow->tokens.insert(shadow->tokens.end(), news.begin(), news.end());
     shadow->drafts.clear();
     return true;
