@@ -24,6 +24,15 @@ bool uses_tensor_maps(const MatmulConfig& config) {
   return config.kernel == MatmulKernel::hopper || config.kernel == MatmulKernel::hopper_wide;
 }
 
+/// For kernels/matmul/named_sums.cuh: a string literal.
+std::string slab_sum_names(const MatmulConfig& config) {
+  std::string names = "sum%0_0";
+  for (int index = 1; index < (config.swap_ab ? config.tile_m : config.tile_n) / 2; ++index) {
+    names += fmt::format(", sum%0_{}", index);
+  }
+  return '"' + names + '"';
+}
+
 Constants kernel_constants(const Product& product, const MatmulConfig& config) {
   const bool is_gemv =
       config.kernel == MatmulKernel::gemv_rows || config.kernel == MatmulKernel::gemv_columns;
@@ -73,8 +82,8 @@ Constants kernel_constants(const Product& product, const MatmulConfig& config) {
           .set("kOutput", static_cast<int>(config.output))
           .set("kStoreBuffers", config.store_buffers)
           .set("kRowBias", product.bias && product.bias->row_stride != 0)
-          .define("TREADLE_ONLY_WGMMA",
-                  fmt::format("TREADLE_WGMMA{}", config.swap_ab ? config.tile_m : config.tile_n));
+          .define("TREADLE_SLAB_SUMS", slab_sum_names(config))
+          .define("TREADLE_ONLY_WGMMA", "");
       break;
     case MatmulKernel::hopper_wide:
       constants.set("kCluster", config.cluster_k)

@@ -48,12 +48,12 @@ class Consumer {
     for (; scheduler_.has_tile(); scheduler_.advance()) {
       const int steps = scheduler_.steps().count;
       const Tile previous = tile;
-      multiplier_.step<true>(sums_, steps > 1);
+      multiplier_.step<true>(steps > 1);
       tile = begin_tile();
 #pragma unroll 1
       for (int chunk = 0; chunk < kSendingSteps; ++chunk) {
         if (chunk + 1 < steps) {
-          multiplier_.step<false>(sums_, chunk + 2 < steps);
+          multiplier_.step<false>(chunk + 2 < steps);
         }
         if (!scheduler_.is_first()) {
           with_constant(chunk, [&](int known) { staged_.send(known, previous); });
@@ -69,7 +69,7 @@ class Consumer {
 #pragma unroll 1
       for (int chunk = 0; chunk < kLoadingSteps; ++chunk, ++step) {
         if (step < steps) {
-          multiplier_.step<false>(sums_, step + 1 < steps);
+          multiplier_.step<false>(step + 1 < steps);
         }
         with_constant(chunk, [&](int known) { staged_.receive_old(known, tile); });
       }
@@ -93,7 +93,7 @@ class Consumer {
       if (!scheduler_.is_first()) {
         named_barrier_sync(kTurnBarrier + own, kConsumerThreads);
       }
-      multiplier_.step<true>(sums_, steps > 1);
+      multiplier_.step<true>(steps > 1);
       multiply_steps(1, steps, steps);
       if (!scheduler_.is_last()) {
         named_barrier_arrive(kTurnBarrier + 1 - own, kConsumerThreads);
@@ -112,7 +112,7 @@ class Consumer {
     const ClusterReduction reduction(params_, layout, scheduler_.tile());
     if (warp_ / 4 < kTileWarpgroups) {
       const int steps = warp_uniform(scheduler_.steps().count);
-      multiplier_.step<true>(sums_, steps > 1);
+      multiplier_.step<true>(steps > 1);
       multiply_steps(1, steps, steps);
       multiplier_.finish(sums_);
       cluster_arrive_relaxed();
@@ -151,7 +151,7 @@ class Consumer {
   __device__ __forceinline__ int multiply_steps(int step, int end, int steps) {
 #pragma unroll 1
     for (; step < end; ++step) {
-      multiplier_.step<false>(sums_, step + 1 < steps);
+      multiplier_.step<false>(step + 1 < steps);
     }
     return step;
   }
@@ -223,6 +223,7 @@ __device__ __forceinline__ void wait_for_barriers() {
 
 extern "C" __global__ void __launch_bounds__(kTiledThreads, 1)
     matmul_hopper(const __grid_constant__ HopperMatmulParams maps) {
+  declare_named_sums();
   const Layout layout;
   const int warp = warp_uniform(threadIdx.x / kWarpSize);
   if (warp == 5 && elect_one()) {

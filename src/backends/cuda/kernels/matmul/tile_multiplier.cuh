@@ -2,6 +2,7 @@
 // step<true>(), then step<false>() for each further step, and then finish().
 #pragma once
 
+#include "matmul/named_sums.cuh"
 #include "matmul/tile_scheduler.cuh"
 #include "mma.cuh"
 
@@ -41,37 +42,37 @@ class WgmmaMultiplier {
 
   /// `more` says whether the tile has another step.
   template <bool kFirst>
-  __device__ __forceinline__ void step(Sums& sums, bool more) {
+  __device__ __forceinline__ void step(bool more) {
     if constexpr (kFirst) {
       barrier_wait(layout_.full(position_.stage), position_.parity);
     }
     const MatrixDescriptor side_m = side_m_;
     const MatrixDescriptor side_n = side_n_;
     wgmma_fence();
-    issue(sums, side_m, side_n, 0, !kFirst);
+    issue(side_m, side_n, 0, !kFirst);
     const unsigned finished_stage = last_stage_;
     last_stage_ = position_.stage;
     position_.advance();
-    issue(sums, side_m, side_n, 1, true);
+    issue(side_m, side_n, 1, true);
     wgmma_commit();
     if constexpr (!kFirst) {
       wgmma_wait<1>();
       release_(finished_stage);
     }
     aim();
-    issue(sums, side_m, side_n, 2, true);
+    issue(side_m, side_n, 2, true);
     wgmma_commit();
     if (more) {
       barrier_wait(layout_.full(position_.stage), position_.parity);
     }
     wgmma_fence();
-    issue(sums, side_m, side_n, 3, true);
+    issue(side_m, side_n, 3, true);
     wgmma_commit();
   }
 
   __device__ __forceinline__ void finish(Sums& sums) {
     wgmma_wait<0>();
-    fence_registers(sums);
+    read_named_sums(sums);
     release_(last_stage_);
   }
 
@@ -87,16 +88,10 @@ class WgmmaMultiplier {
     side_n_ = {first_n_.low + position_.stage * (kStageBytes / 16)};
   }
 
-  static __device__ __forceinline__ void issue(Sums& sums, MatrixDescriptor side_m,
-                                               MatrixDescriptor side_n, int slice,
-                                               bool accumulate) {
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      wgmma<Element, !kSideMAlongK, !kSideNAlongK>(
-          sums[slab],
-          side_m.advanced(slab * kSlabStride * kRowBytes + slice * kSliceBytes<kSideMAlongK>),
-          side_n.advanced(slice * kSliceBytes<kSideNAlongK>), accumulate);
-    }
+  static __device__ __forceinline__ void issue(MatrixDescriptor side_m, MatrixDescriptor side_n,
+                                               int slice, bool accumulate) {
+    wgmma_into_named_sums(side_m.advanced(slice * kSliceBytes<kSideMAlongK>),
+                          side_n.advanced(slice * kSliceBytes<kSideNAlongK>), accumulate);
   }
 
   const Layout layout_;
@@ -118,7 +113,7 @@ class F64Multiplier {
       : layout_(layout), release_(layout), warp_row_(first_slab_row(warp) + warp % 4 * 16) {}
 
   template <bool kFirst>
-  __device__ __forceinline__ void step(Sums& /*sums*/, bool /*more*/) {
+  __device__ __forceinline__ void step(bool /*more*/) {
     if constexpr (kFirst) {
 #pragma unroll
       for (int i = 0; i < kSlabs * kSideN / 2; ++i) {
