@@ -22,6 +22,12 @@ int round_slices(const QuantizedChoice& choice, const QuantizedConfig& config) {
   const int spare = multiplier_registers(config.warps / 4, config.resident_blocks) -
                     (kAddressRegisters + config.tokens / 2 + 2 * step.code_bits +
                      2 * ceil_div(step.record_bits(), 32) + (step.groups > 1 ? 8 : 0));
+  // One instruction may name no more registers than a thread has when the block starts.
+  constexpr int kRegistersBesideSums = 30;
+  if (config.tokens / 2 + kRegistersBesideSums >
+      registers_at_launch(config.warps / 4, config.resident_blocks)) {
+    return 0;
+  }
   const int least = folds_scales(choice) ? 4 : std::min(4, group_slices);
   for (int slices = kStepSlices; slices >= least; slices /= 2) {
     const int groups = folds_scales(choice) ? 0 : ceil_div(slices, group_slices);
@@ -76,7 +82,7 @@ std::optional<QuantizedConfig> complete(const QuantizedChoice& choice, Quantized
 /// The instructions with which a warp decodes a step and adds its groups' products.
 double step_instructions(const QuantizedChoice& choice, int tokens) {
   const StepLayout& step = choice.weight.step;
-  const double decoding = step.codes != CodeKind::integer ? 140
+  const double decoding = step.codes != CodeKind::integer ? 110
                           : step.high_plane_bits() > 0    ? 130
                                                           : 72;
   const double group =

@@ -20,17 +20,14 @@ constexpr std::int64_t kMaxRowTiles = 65535;
 constexpr std::int64_t kSkinnyRowsOnHopper = 8;
 constexpr std::int64_t kSkinnyRows = 48;
 
-/// Fragments share the cost of x, so tiles grow while every multiprocessor has one. Where loads are
-/// by far the limit, or k is long, small ones are better: their blocks need so few registers that
-/// the next kernel's fit beside them.
+/// Fragments share the cost of x, so tiles grow while every multiprocessor has one. Smaller ones
+/// win when a product is timed alone, since the next one's blocks fit beside them, but lose in a
+/// model.
 int skinny_fragments(const QuantizedChoice& choice, int tokens) {
   const std::int64_t share =
       ceil_div(choice.fragments() * choice.busy_row_tiles(tokens), choice.gpu.multiprocessors);
-  const int code_bits = choice.weight.step.code_bits;
-  if (tokens <= 4 && share <= 2 && (code_bits > 4 || choice.steps() > 64)) {
-    return 1;
-  }
-  return static_cast<int>(std::min<std::int64_t>(share, code_bits > 4 || tokens > 8 ? 2 : 3));
+  const int most = choice.weight.step.code_bits > 4 || tokens > 8 ? 2 : 3;
+  return static_cast<int>(std::min<std::int64_t>(share, most));
 }
 
 QuantizedConfig choose_skinny(const QuantizedChoice& choice) {

@@ -122,9 +122,13 @@ struct PortableLayout {
 
 constexpr int kLoaderRegisters = 32;
 
+constexpr int registers_at_launch(int warpgroups, int resident_blocks) {
+  return 512 / ((warpgroups + 1) * resident_blocks) / 8 * 8;
+}
+
 /// What a multiplying thread of the Hopper kernel has, once the loading warpgroup has given way.
 constexpr int multiplier_registers(int warpgroups, int resident_blocks) {
-  const int at_launch = 512 / ((warpgroups + 1) * resident_blocks) / 8 * 8;
+  const int at_launch = registers_at_launch(warpgroups, resident_blocks);
   return (at_launch * (warpgroups + 1) - kLoaderRegisters) / warpgroups / 8 * 8;
 }
 
