@@ -230,6 +230,14 @@ TEST(CudaMatmulConfig, AForcedChoiceThatCannotServeIsRefusedByName) {
   expect_refusal(linear(8, 512, 128), kH100, "cluster_k=2", "cluster_k=2");
 }
 
+TEST(CudaMatmulConfig, ASmoothActivationKeepsPingPongTilesUnswapped) {
+  Product product = linear(16384, 3072, 768);
+  product.activation = Activation::gelu_tanh;
+  const std::string chosen = describe(choose(product, kH100));
+  EXPECT_NE(chosen.find("tile_m=128,tile_n=192,swap_ab=0,ping_pong=1"), std::string::npos)
+      << chosen;
+}
+
 Product random_product(std::mt19937& random) {
   const auto pick = [&](std::initializer_list<std::int64_t> values) {
     return values.begin()[random() % values.size()];

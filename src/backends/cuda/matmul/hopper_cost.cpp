@@ -153,7 +153,12 @@ class Estimate {
   double extra_epilogue() const {
     const bool is_smooth =
         product_.activation != Activation::none && product_.activation != Activation::relu;
-    return results() * (extra_store() + (is_smooth ? costs_.activation : 0.0) +
+    // Not fitted: of two mirrored tilings with a bias and GELU, the swapped one took a tenth
+    // longer.
+    constexpr double kSwappedFactor = 1.2;
+    const bool is_slower = config_.swap_ab && config_.ping_pong && !product_.up;
+    const double activation = costs_.activation * (is_slower ? kSwappedFactor : 1.0);
+    return results() * (extra_store() + (is_smooth ? activation : 0.0) +
                         (product_.beta != 0.0F ? costs_.old_value : 0.0));
   }
 
