@@ -152,6 +152,11 @@ void add_pools(Suite& suite) {
       suite, "fp8",
       {.dtype = DType::f16, .pool_dtype = DType::e4m3, .scales = Sharing::by_all, .sinks = true});
   add_paged(suite, "fp8", {.dtype = DType::f32, .head_dim = 40, .pool_dtype = DType::e4m3});
+  // Queries far outside f16's range, which CUDA's decode kernel multiplies in.
+  add_paged(suite, "fp8/huge_queries",
+            {.scale = 1e-13F, .pool_dtype = DType::e4m3, .q_deviation = 1e12F});
+  add_paged(suite, "fp8/tiny_queries",
+            {.scale = 1e11F, .pool_dtype = DType::e4m3, .q_deviation = 1e-12F});
   add_paged(suite, "fp8/unaligned",
             {.head_dim = 22,
              .pool_dtype = DType::e4m3,

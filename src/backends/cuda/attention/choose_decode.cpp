@@ -42,7 +42,8 @@ void choose_decode_buffers(const AttentionSpec& spec, const GpuInfo& gpu, int bl
   config.warps = forced.integer_or("warps", config.warps);
   require(config.warps >= 1 && config.warps <= 16, "warps");
   // Blocks that share a multiprocessor mostly have short splits, which a deep ring only delays.
-  config.stages = blocks > 1 && spec.head_dim >= 64 && shared_kv_dtype(spec) != DType::e4m3 ? 2 : 4;
+  const int shallow_stages = shared_kv_dtype(spec) == DType::e4m3 ? 3 : 2;
+  config.stages = blocks > 1 && spec.head_dim >= 64 ? shallow_stages : 4;
   while (config.stages > 1 && !fits(config.warps, config.stages)) {
     --config.stages;
   }

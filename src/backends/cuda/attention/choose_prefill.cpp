@@ -51,7 +51,8 @@ TileShape choose_tile(const AttentionSpec& spec, const GpuInfo& gpu, int rows) {
   const std::int64_t cached_bytes =
       std::int64_t{spec.forced().integer_or("cached_kib", gpu.l2_bytes / 3 / 1024)} * 1024;
   TileShape best{rows, 1, static_cast<std::int32_t>(cached_bytes / key_bytes)};
-  const int most_heads = spec.forced().integer_or("tile_heads", 16);
+  // Each head has a row of relative biases, and few of those fit beside the shared memory.
+  const int most_heads = spec.forced().integer_or("tile_heads", spec.scores.relative_bias ? 1 : 16);
   for (int heads = 2; heads <= std::min({head_ratio(spec), rows, most_heads}); ++heads) {
     const TileShape tile{rows / heads, heads, best.cached_keys};
     // A warp's 16 rows of an additive mask are one box, of whole tokens.

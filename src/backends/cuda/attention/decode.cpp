@@ -31,7 +31,11 @@ class DecodeStage final : public AttentionStage {
           &device.compile("attention/hopper_wide_decode.cu", "attention_wide_decode", constants);
       return;
     }
+    // Wider queries do not fit the registers, and invariance needs the prefill kernels' products.
+    const bool multiplies_f16 =
+        shared_kv_dtype(spec) == DType::e4m3 && spec.head_dim <= 128 && !spec.batch_invariant();
     constants.set("kBulkCopies", config.bulk_copies)
+        .set("RunOperand", multiplies_f16 ? DType::f16 : spec.dtype)
         .set("kSeparateMerge", config.separate_merge)
         .set("kStartsEarly", device.gpu().has_clusters())
         .set("kStages", config.stages)

@@ -51,6 +51,7 @@ __device__ __forceinline__ void attend(const AttentionProblem& problem, const Wo
   const int lane = lane_index();
   RunAttention attention;
   attention.masks[0] = work.masks(problem, 0);
+  attention.hold_queries(queries);
   const float scale = score_scale(problem, work.kv_head);
 
   bool poisoned = false;

@@ -13,7 +13,7 @@ constexpr int kStages = Config::kStages;
 /// The keys that all warps together take in a round.
 constexpr int kRoundKeys = kWarps * kRunKeys;
 
-using RunAttention = WarpAttention<1, kRunKeys>;
+using RunAttention = WarpAttention<1, kRunKeys, Config::RunOperand>;
 constexpr DecodeLayout kLayout{kRowBytes, kWarps, kStages};
 
 __device__ __forceinline__ int first_key_of_warp(const Work& work) {

@@ -62,6 +62,7 @@ class MathWarpgroup {
     if (warpgroup_ != kMathWarpgroups - 1) {
       pass_turn();
     }
+    load_sinks();
     finish_values(scored_);
     if (!Config::kSplit || merge_splits()) {
       store_tile(softmax_);
@@ -109,6 +110,7 @@ class MathWarpgroup {
     const OnlineSoftmax finished = softmax_;
     softmax_ = {};
     way_ = Way::exact;
+    load_sinks();
     weigh_exactly();
     finish_values(weighed);
     pack_weights(weights_, scores_);
@@ -126,7 +128,7 @@ class MathWarpgroup {
     // The short way writes the weights, so the values' product must have read the last ones.
     finish_values(weighed);
     if (!is_exact) {
-      if (softmax_.try_update(weights_, scores_, params_.problem.scale)) {
+      if (softmax_.try_update(weights_, scores_, shifts_, params_.problem.scale)) {
         return;
       }
       // The weights are now computed twice, and scores that caused that tend to do so again.
@@ -142,6 +144,7 @@ class MathWarpgroup {
   }
 
   __device__ __forceinline__ void weigh_exactly() {
+    shifts_.add_to(scores_);
     if constexpr (Config::kInvariant) {
       softmax_.update_apart(scores_, params_.problem.scale);
     } else if (softmax_.update<Config::kKeepReference>(scores_, params_.problem.scale) &&
@@ -226,7 +229,7 @@ class MathWarpgroup {
     if constexpr (kStagedBias) {
       bias_.add_to(scores_);
     }
-    masks_.apply(scores_, params_.problem, first_key_);
+    shifts_ = masks_.apply_but_for_shifts(scores_, params_.problem, first_key_);
     first_key_ += kKeyStep;
     if (blocks_left_ > 0) {
       fetch_mask();
@@ -287,6 +290,18 @@ class MathWarpgroup {
     return shared_.notices[(notices_read_ - 2) % Shared::kNotices];
   }
 
+  /// Those of the finished tile, well ahead of their use.
+  __device__ __forceinline__ void load_sinks() {
+    if constexpr (Config::kSinks && Config::kStagedOutput) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const TileRow row(finished_tile().tile, tile_shape(),
+                          first_row_ + 8 * half + lane_index() / 4);
+        sinks_[half] = params_.problem.sinks[row.head];
+      }
+    }
+  }
+
   /// Returns whether this warp now has its rows' whole result. Only a block's last tile is split.
   __device__ __forceinline__ bool merge_splits() {
     const TileNotice& notice = finished_tile();
@@ -331,8 +346,8 @@ class MathWarpgroup {
     const RowSoftmax results[2] = {softmax.finish(0, poisoned), softmax.finish(1, poisoned)};
     const TileRow rows[2] = {{tile, tile_shape(), first_row_ + lane / 4},
                              {tile, tile_shape(), first_row_ + 8 + lane / 4}};
-    const float factors[2] = {results[0].normalizer(problem, rows[0].head),
-                              results[1].normalizer(problem, rows[1].head)};
+    const float factors[2] = {results[0].normalizer(problem, rows[0].head, sinks_[0]),
+                              results[1].normalizer(problem, rows[1].head, sinks_[1])};
     const unsigned staging = shared_.staging() + first_row_ * kPanelRowBytes;
     tma_store_wait_read<0>();
     __syncwarp();
@@ -376,6 +391,8 @@ class MathWarpgroup {
   int blocks_left_;  ///< Those whose scores are still to come.
   int first_key_;    ///< Of the next of them.
   RowMasks masks_;
+  RowShifts shifts_;
+  float sinks_[2] = {};
   BiasBuffer bias_;
   OnlineSoftmax softmax_;
   float scores_[kKeys / 2];

@@ -63,6 +63,31 @@ __device__ __forceinline__ void scale_and_cap(float (&scores)[kValues],
   }
 }
 
+/// Shifts round differently, and whether a row has one depends on the warp's other rows.
+constexpr bool kHasShifts = (Config::kAlibi || Config::kRelativeBias) && !Config::kInvariant;
+
+/// What is still to be added to a thread's scores in each of its two rows.
+struct RowShifts {
+  float rows[2] = {};
+
+  __device__ __forceinline__ void add(float upper, float lower) {
+    rows[0] += upper;
+    rows[1] += lower;
+  }
+
+  template <int kValues>
+  __device__ __forceinline__ void add_to(float (&scores)[kValues]) const {
+    if constexpr (kHasShifts) {
+      if (__any_sync(kAllLanes, rows[0] != 0.0F || rows[1] != 0.0F)) {
+#pragma unroll
+        for (int i = 0; i < kValues; ++i) {
+          scores[i] += rows[half_of(i)];
+        }
+      }
+    }
+  }
+};
+
 /// ALiBi and the relative bias of a thread's two rows. Both go by a key's position less the row's.
 class RowBiases {
  public:
@@ -75,31 +100,28 @@ class RowBiases {
     if constexpr (Config::kAlibi) {
       slopes_[half] = -problem.alibi_slopes[sequence * problem.alibi_stride + head] * unit(problem);
     }
+    if constexpr (Config::kRelativeBias && kHasShifts) {
+      earliest_[half] = entry(problem, half, -problem.relative_radius);
+    }
   }
 
-  /// For keys whose positions are their indices.
+  /// For keys whose positions are their indices. Far from the rows, all or part of the bias is the
+  /// same for a thread's scores in a row. That part is not added, but goes to `shifts`.
   template <int kValues>
   __device__ __forceinline__ void add(float (&scores)[kValues], const AttentionProblem& problem,
-                                      int my_first_key) const {
+                                      int my_first_key, RowShifts& shifts) const {
     const int firsts[2] = {my_first_key - positions_[0], my_first_key - positions_[1]};
+    const int last = max(firsts[0], firsts[1]) + column_of(kValues - 1);
     if constexpr (Config::kAlibi) {
-      const float distances[2] = {static_cast<float>(firsts[0]), static_cast<float>(firsts[1])};
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        scores[i] =
-            fmaf(slopes_[half_of(i)], fabsf(distances[half_of(i)] + column_of(i)), scores[i]);
-      }
+      add_alibi(scores, firsts, kHasShifts && __all_sync(kAllLanes, last <= 0), shifts);
     }
     if constexpr (Config::kRelativeBias) {
       const int radius = problem.relative_radius;
-      const bool is_far = max(firsts[0], firsts[1]) + column_of(kValues - 1) <= -radius ||
-                          min(firsts[0], firsts[1]) >= radius;
-      if (__all_sync(kAllLanes, is_far)) {
-        const float ends[2] = {entry(problem, 0, firsts[0]), entry(problem, 1, firsts[1])};
-#pragma unroll
-        for (int i = 0; i < kValues; ++i) {
-          scores[i] = fmaf(ends[half_of(i)], unit(problem), scores[i]);
-        }
+      if (kHasShifts && __all_sync(kAllLanes, last <= -radius)) {
+        shifts.add(earliest_[0] * unit(problem), earliest_[1] * unit(problem));
+      } else if (kHasShifts && __all_sync(kAllLanes, min(firsts[0], firsts[1]) >= radius)) {
+        shifts.add(entry(problem, 0, radius) * unit(problem),
+                   entry(problem, 1, radius) * unit(problem));
       } else if constexpr (Config::kBiasPairs) {
         add_pairs(scores, problem, firsts);
       } else {
@@ -130,6 +152,27 @@ class RowBiases {
   /// What brings a bias to the units that the scores are in.
   static __device__ __forceinline__ float unit(const AttentionProblem& problem) {
     return kScaleFirst ? 1.0F : problem.inverse_scale;
+  }
+
+  template <int kValues>
+  __device__ __forceinline__ void add_alibi(float (&scores)[kValues], const int (&firsts)[2],
+                                            bool are_all_earlier, RowShifts& shifts) const {
+    const float distances[2] = {static_cast<float>(firsts[0]), static_cast<float>(firsts[1])};
+    if (are_all_earlier) {
+      // Counting from the nearest key keeps the largest weights' terms small.
+      constexpr int kLast = column_of(kValues - 1);
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        scores[i] = fmaf(slopes_[half_of(i)], kLast - column_of(i), scores[i]);
+      }
+      shifts = {-slopes_[0] * (distances[0] + kLast), -slopes_[1] * (distances[1] + kLast)};
+    } else {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        scores[i] =
+            fmaf(slopes_[half_of(i)], fabsf(distances[half_of(i)] + column_of(i)), scores[i]);
+      }
+    }
   }
 
   /// The entry for a distance of 0. With kBiasPairs the table is attention/bias_pairs.cu's.
@@ -168,6 +211,7 @@ class RowBiases {
   int positions_[2];
   int heads_[2];
   float slopes_[2];
+  float earliest_[2];  ///< The relative bias of keys long before the row.
 };
 
 /// Which keys a thread's two rows see, and with what biases.
@@ -217,11 +261,19 @@ class RowMasks {
   template <int kValues>
   __device__ __forceinline__ void apply(float (&scores)[kValues], const AttentionProblem& problem,
                                         int first_key) const {
+    apply_but_for_shifts(scores, problem, first_key).add_to(scores);
+  }
+
+  template <int kValues>
+  __device__ __forceinline__ RowShifts apply_but_for_shifts(float (&scores)[kValues],
+                                                            const AttentionProblem& problem,
+                                                            int first_key) const {
     const int my_first_key = first_key + lane_index() % 4 * 2;
+    RowShifts shifts;
     if (Config::kTree && __any_sync(kAllLanes, first_key + 2 * kValues > tree_start_)) {
       apply_tree(scores, problem, my_first_key);
     } else if constexpr (RowBiases::kAny) {
-      biases_.add(scores, problem, my_first_key);
+      biases_.add(scores, problem, my_first_key, shifts);
     }
     if constexpr (kMaskForm == MaskForm::direct) {
       apply_elements(scores, problem, my_first_key);
@@ -246,6 +298,7 @@ class RowMasks {
         }
       }
     }
+    return shifts;
   }
 
  private:

@@ -51,10 +51,15 @@ struct RowSoftmax {
   /// Once it covers all the row's keys: what turns the weighted sum of stored values into the
   /// result. This is where the sink joins, and so it does once.
   __device__ __forceinline__ float normalizer(const AttentionProblem& problem, int head) const {
+    return normalizer(problem, head, Config::kSinks ? problem.sinks[head] : 0.0F);
+  }
+
+  __device__ __forceinline__ float normalizer(const AttentionProblem& problem, int head,
+                                              float sink_score) const {
     float factor = 1.0F;
     float total = sum;
     if constexpr (Config::kSinks) {
-      const RowSoftmax sink{problem.sinks[head] * (kScaleFirst ? 1.0F : kLog2E), 1.0F};
+      const RowSoftmax sink{sink_score * (kScaleFirst ? 1.0F : kLog2E), 1.0F};
       const float higher = fmaxf(reference, sink.reference);
       factor = factor_to(higher);
       total = sum * factor + sink.factor_to(higher);
@@ -174,12 +179,16 @@ struct OnlineSoftmax {
   /// false.
   template <int kSteps>
   __device__ __forceinline__ bool try_update(unsigned (&fragments)[kSteps][4],
-                                             const float (&scores)[kSteps * 8], float scale) {
+                                             const float (&scores)[kSteps * 8],
+                                             const RowShifts& shifts, float scale) {
     const float slope = kScaleFirst ? kLog2E : scale * kLog2E;
     float sums[4] = {};
 #pragma unroll
     for (int pair = 0; pair < kSteps * 4; ++pair) {
-      const float subtrahend = rows[pair % 2].reference * (kScaleFirst ? kLog2E : 1.0F);
+      float subtrahend = rows[pair % 2].reference * (kScaleFirst ? kLog2E : 1.0F);
+      if constexpr (kHasShifts) {
+        subtrahend = fmaf(-shifts.rows[pair % 2], slope, subtrahend);
+      }
       const float low = fast_exp2(fmaf(scores[2 * pair], slope, -subtrahend));
       const float high = fast_exp2(fmaf(scores[2 * pair + 1], slope, -subtrahend));
       fragments[pair / 4][pair % 4] = pack_two<Element>(low, high);
@@ -214,12 +223,12 @@ struct OnlineSoftmax {
 };
 
 /// Rounds weights to the fragments that the second product takes, one for each 16 keys.
-template <int kSteps>
+template <typename Weight = Element, int kSteps>
 __device__ __forceinline__ void pack_weights(unsigned (&fragments)[kSteps][4],
                                              const float (&weights)[kSteps * 8]) {
 #pragma unroll
   for (int i = 0; i < kSteps * 4; ++i) {
-    fragments[i / 4][i % 4] = pack_two<Element>(weights[2 * i], weights[2 * i + 1]);
+    fragments[i / 4][i % 4] = pack_two<Weight>(weights[2 * i], weights[2 * i + 1]);
   }
 }
 

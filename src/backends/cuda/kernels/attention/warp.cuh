@@ -63,7 +63,10 @@ __device__ __forceinline__ void mma_in_parts(float (&large)[4], float (&small)[4
 }
 
 /// kRowTiles tiles of 16 queries, against kKeys keys at a time.
-template <int kRowTiles, int kKeys>
+///
+/// E4M3 becomes f16 in one instruction, and bf16 in four. So with such pools Operand, which the
+/// tensor cores multiply, may be f16 although the queries are bf16. They then need hold_queries().
+template <int kRowTiles, int kKeys, typename Operand = Element>
 class WarpAttention {
  public:
   using Queries = SharedRows<QueryRow, 16 * kRowTiles>;
@@ -73,6 +76,21 @@ class WarpAttention {
   RowMasks masks[kRowTiles];
   OnlineSoftmax softmax[kRowTiles];
   float output[kRowTiles][kOutputValues] = {};
+
+  /// Takes the queries into registers, each row times a power of two that makes it fit f16.
+  __device__ __forceinline__ void hold_queries(Queries query_rows) {
+    if constexpr (kHoldsQueries) {
+      static_assert(kRowTiles == 1);
+#pragma unroll
+      for (int step = 0; step < kDepthSteps; ++step) {
+        load_in_fours(query_rows, 0, step, held_[step]);
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        fit_row(half);
+      }
+    }
+  }
 
   __device__ __forceinline__ void score(Queries query_rows, Keys key_rows) {
     const int lane = lane_index();
@@ -117,7 +135,7 @@ class WarpAttention {
       Weights weights;
 #pragma unroll
       for (int tile = 0; tile < kRowTiles; ++tile) {
-        pack_weights(weights[tile], scores_[tile]);
+        pack_weights<Operand>(weights[tile], scores_[tile]);
       }
       if constexpr (Config::kInvariant) {
         accumulate_apart(weights, values);
@@ -139,6 +157,8 @@ class WarpAttention {
 
  private:
   static constexpr int kScores = kKeys / 2;
+  static constexpr int kDepthSteps = kPaddedDim / 16;
+  static constexpr bool kHoldsQueries = !kSameType<Operand, Element>;
   static constexpr int kValueGroups = kPaddedValueDim / 16;
   using Weights = unsigned[kRowTiles][kKeys / 16][4];
 
@@ -222,21 +242,52 @@ class WarpAttention {
   /// A fragment load gives a lane four neighbouring bytes of a key, where the product expects two
   /// pairs that lie 8 apart. The order of a dot product's terms does not matter, so the queries are
   /// read in fours too.
-  __device__ __forceinline__ void score_e4m3(Queries query_rows, typename Keys::Cursor keys) {
-    constexpr int kSteps = kPaddedDim / 16;
+  static __device__ __forceinline__ void load_in_fours(Queries query_rows, int tile, int step,
+                                                       unsigned (&fragment)[4]) {
     const int lane = lane_index();
     const auto queries =
         Queries{query_rows.address + lane % 2 * unsigned{sizeof(uint2)}}.at(lane / 4, lane % 4 / 2);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint2 four = *static_cast<const uint2*>(
+          __cvta_shared_to_generic(queries(16 * tile + 8 * half, 2 * step)));
+      fragment[half] = four.x;
+      fragment[half + 2] = four.y;
+    }
+  }
+
+  /// Only elements below 2^-30 of the row's largest lose any bits.
+  __device__ __forceinline__ void fit_row(int half) {
+    constexpr int kBias = 127;
+    constexpr int kHighestExponent = 14;
+    unsigned magnitudes = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kDepthSteps; ++i) {
+      magnitudes = __vmaxu2(magnitudes, held_[i / 2][i % 2 * 2 + half] & 0x7fff7fffU);
+    }
+    const float2 largest = unpack_two<bf16>(magnitudes);
+    const int exponent = __float_as_int(warp_max<4>(fmaxf(largest.x, largest.y))) >> 23;
+    const int back = min(max(exponent - kHighestExponent, 1), 2 * kBias - 1);
+    const float factor = __int_as_float((2 * kBias - back) << 23);
+    row_scales_[half] = __int_as_float(back << 23);
+#pragma unroll
+    for (int i = 0; i < 2 * kDepthSteps; ++i) {
+      unsigned& pair = held_[i / 2][i % 2 * 2 + half];
+      const float2 values = unpack_two<bf16>(pair);
+      pair = pack_two<f16>(values.x * factor, values.y * factor);
+    }
+  }
+
+  __device__ __forceinline__ void score_e4m3(Queries query_rows, typename Keys::Cursor keys) {
     unsigned codes[kKeys / 16][4];
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
+    for (int step = 0; step < kDepthSteps; ++step) {
       unsigned q[kRowTiles][4];
+      if constexpr (!kHoldsQueries) {
 #pragma unroll
-      for (int half = 0; half < 2 * kRowTiles; ++half) {
-        const uint2 four =
-            *static_cast<const uint2*>(__cvta_shared_to_generic(queries(8 * half, 2 * step)));
-        q[half / 2][half % 2] = four.x;
-        q[half / 2][half % 2 + 2] = four.y;
+        for (int tile = 0; tile < kRowTiles; ++tile) {
+          load_in_fours(query_rows, tile, step, q[tile]);
+        }
       }
 #pragma unroll
       for (int eight = 0; eight < kKeys / 8; ++eight) {
@@ -244,12 +295,19 @@ class WarpAttention {
           load_matrices(codes[eight / 2], keys(8 * eight, step));
         }
         const unsigned four = codes[eight / 2][eight % 2 * 2 + step % 2];
-        const unsigned k[2] = {widen_e4m3_pair<Element>(four),
-                               widen_e4m3_pair<Element>(four >> 16)};
+        const unsigned k[2] = {widen_e4m3_pair<Operand>(four),
+                               widen_e4m3_pair<Operand>(four >> 16)};
 #pragma unroll
         for (int tile = 0; tile < kRowTiles; ++tile) {
-          mma<Element>(fragment(scores_[tile], eight), q[tile], k[0], k[1]);
+          mma<Operand>(fragment(scores_[tile], eight), kHoldsQueries ? held_[step] : q[tile], k[0],
+                       k[1]);
         }
+      }
+    }
+    if constexpr (kHoldsQueries) {
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) {
+        scores_[0][i] *= row_scales_[half_of(i)];
       }
     }
   }
@@ -273,11 +331,11 @@ class WarpAttention {
                                        __byte_perm(codes[group % 2 * 2 + 1], 0, 0x3120)};
 #pragma unroll
         for (int parity = 0; parity < 2; ++parity) {
-          const unsigned v[2] = {widen_e4m3_pair<Element>(by_column[0] >> 16 * parity),
-                                 widen_e4m3_pair<Element>(by_column[1] >> 16 * parity)};
+          const unsigned v[2] = {widen_e4m3_pair<Operand>(by_column[0] >> 16 * parity),
+                                 widen_e4m3_pair<Operand>(by_column[1] >> 16 * parity)};
 #pragma unroll
           for (int tile = 0; tile < kRowTiles; ++tile) {
-            mma<Element>(fragment(sums[tile], 2 * group + parity), weights[tile][step], v[0], v[1]);
+            mma<Operand>(fragment(sums[tile], 2 * group + parity), weights[tile][step], v[0], v[1]);
           }
         }
       }
@@ -392,6 +450,8 @@ class WarpAttention {
   }
 
   float scores_[kRowTiles][kScores];
+  unsigned held_[kDepthSteps][4];
+  float row_scales_[2];
 };
 
 }  // namespace treadle::backend::cuda
