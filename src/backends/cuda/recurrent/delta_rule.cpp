@@ -87,9 +87,7 @@ void add_steps(CudaDevice& device, const DeltaRuleSpec& spec, Constants constant
     fail_unsupported("gated_delta_rule: {} sequences of {} heads are too many for one call",
                      spec.sequences.batch, spec.value_heads);
   }
-  const int warps = std::clamp(
-      spec.forced().integer_or("step_warps", all_warps > 4 * device.gpu().multiprocessors ? 4 : 2),
-      1, 8);
+  const int warps = std::clamp(spec.forced().integer_or("step_warps", 8), 1, 8);
   constants.set("kWarps", warps)
       .set("kKeyVector", key_width.elements())
       .set("kValueVector", value_width.elements());

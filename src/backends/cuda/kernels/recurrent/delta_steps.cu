@@ -125,6 +125,26 @@ __device__ __forceinline__ void poison(const DeltaRuleParams& params, int64_t fi
   }
 }
 
+/// Asks L2 for the warp's share of a head's state, in whole lines, while the previous kernel runs.
+/// The slot may still be changing, which at worst fetches another sequence's.
+__device__ __forceinline__ void prefetch_state(const DeltaRuleParams& params, int index, int head,
+                                               int warp_of_head) {
+  constexpr int kLineFloats = 32;
+  constexpr int kRowLines = (kValueDim + kLineFloats - 1) / kLineFloats;
+  const BatchView& batch = params.sequences;
+  const int slot =
+      batch.slots != nullptr ? *const_cast<const volatile int32_t*>(batch.slots + index) : index;
+  if (slot < 0 || slot >= batch.slot_count) {
+    return;
+  }
+  for (int line = warp_of_head * kWarpSize + lane_index(); line < kKeyDim * kRowLines;
+       line += kWarpsPerHead * kWarpSize) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(
+        static_cast<const float*>(params.state.data) +
+        params.state.offset(slot, line / kRowLines, head) + line % kRowLines * kLineFloats));
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(Config::kWarps* kWarpSize)
     delta_steps(const __grid_constant__ DeltaRuleParams params) {
   const BatchView& batch = params.sequences;
@@ -134,6 +154,9 @@ extern "C" __global__ void __launch_bounds__(Config::kWarps* kWarpSize)
   const int first_column = warp % kWarpsPerHead * kStepColumns + lane_index() % 4 * 4;
   const int first_row = lane_index() / 4 * kRows;
   allow_next_kernel();
+  if (index < batch.batch) {
+    prefetch_state(params, index, head, warp % kWarpsPerHead);
+  }
   wait_for_previous_kernel();
   if (index >= batch.batch) {
     return;
