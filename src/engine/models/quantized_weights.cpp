@@ -85,9 +85,9 @@ std::vector<QuantizedWeight> Weights::unpack(Parts parts, std::int64_t columns) 
   return weights;
 }
 
-Tensor Weights::stage(Parts parts, std::int64_t columns) {
+Tensor Weights::stage(Parts parts, std::int64_t columns, Device place) {
   const Tensor values =
-      stack(parts, ".weight", {columns}, common_type(parts, ".weight", {columns}));
+      stack(parts, ".weight", {columns}, common_type(parts, ".weight", {columns}), place);
   const LinearDescription::Part& first = parts.front();
   return parts.size() > 1 ? values : values.slice(0, first.first_row, first.first_row + first.rows);
 }
@@ -109,7 +109,9 @@ std::vector<QuantizedWeight> Weights::convert(Parts parts, std::int64_t columns)
     }
     return weights;
   }
-  const Tensor values = stage(parts, columns);
+  // Quantising runs on the CPU, so the device need never hold the 16-bit values.
+  const Tensor values = stage(parts, columns, host_stream_.device());
+  host_stream_.synchronize();
   const QuantizeOptions options{
       .group_size = scheme.group_size,
       .symmetric = traits.is_integer() && scheme.shift == GroupShift::none};
@@ -155,7 +157,7 @@ Tensor Weights::load_widened(const LinearDescription::Part& part, std::int64_t c
   const Parts alone(&part, 1);
   const Tensor values = is_quantized(part.name)
                             ? unpack_or_convert(alone, columns).front().dequantize(stream_)
-                            : stage(alone, columns);
+                            : stage(alone, columns, device());
   Tensor tensor = Tensor::empty(values.shape(), activations_, device());
   copy(values, tensor, stream_);
   bytes_ += tensor.element_count() * size_of(activations_);

@@ -84,15 +84,16 @@ class CheckpointWeights final : public Weights {
     constexpr std::int64_t kPiece = 8 << 20;
     const StoredTensor tensor = tensors_.load(name);
     const DType stored = floating_type(tensor);
+    Stream& stream = stream_for(target);
     for (std::int64_t start = 0; start < target.size(0); start += kPiece) {
       const Tensor piece = target.slice(0, start, std::min(start + kPiece, target.size(0)));
       const std::byte* source = tensor.bytes.data() + start * size_of(stored);
       if (stored == target.dtype()) {
-        upload(source, piece, stream());
+        upload(source, piece, stream);
       } else {
-        const Tensor unconverted = Tensor::empty(piece.shape(), stored, stream());
-        upload(source, unconverted, stream());
-        copy(unconverted, piece, stream());
+        const Tensor unconverted = Tensor::empty(piece.shape(), stored, stream);
+        upload(source, unconverted, stream);
+        copy(unconverted, piece, stream);
       }
     }
     tensor.drop_pages();
@@ -113,10 +114,15 @@ class RandomWeights final : public Weights {
       values[index] = radius * std::cos(angle);
       values[index + 1] = radius * std::sin(angle);
     }
-    const Tensor wide = Tensor::empty({std::ssize(values)}, DType::f32, device);
-    upload(values.data(), wide, stream());
-    values_ = Tensor::empty(wide.shape(), weight_type(stored, activations), device);
-    copy(wide, values_, stream());
+    const auto copy_on = [&](Device place) {
+      const Tensor wide = Tensor::empty({std::ssize(values)}, DType::f32, place);
+      Tensor narrow = Tensor::empty(wide.shape(), weight_type(stored, activations), place);
+      upload(values.data(), wide, stream_for(wide));
+      copy(wide, narrow, stream_for(wide));
+      return narrow;
+    };
+    values_ = copy_on(device);
+    host_values_ = copy_on(Device::open("cpu"));
   }
 
  private:
@@ -147,23 +153,26 @@ class RandomWeights final : public Weights {
   }
 
   void write(const std::string& name, const Tensor& target) override {
+    Stream& stream = stream_for(target);
     if (name.ends_with("norm.weight")) {
-      fill(target, 1.0, stream());
+      fill(target, 1.0, stream);
       return;
     }
     const std::int64_t offset = static_cast<std::int64_t>(next_uniform() * kOffsets) / 8 * 8;
-    const Tensor tile = values_.slice(0, offset, offset + kTile);
+    const Tensor tile =
+        (target.device() == device() ? values_ : host_values_).slice(0, offset, offset + kTile);
     const std::int64_t tiles = target.size(0) / kTile;
     const std::int64_t rest = target.size(0) % kTile;
     if (tiles > 0) {
-      copy(tile, target.slice(0, 0, tiles * kTile).reshape({tiles, kTile}), stream());
+      copy(tile, target.slice(0, 0, tiles * kTile).reshape({tiles, kTile}), stream);
     }
-    copy(tile.slice(0, 0, rest), target.slice(0, tiles * kTile, target.size(0)), stream());
+    copy(tile.slice(0, 0, rest), target.slice(0, tiles * kTile, target.size(0)), stream);
   }
 
   DType stored_;
   std::uint64_t state_ = 1;
   Tensor values_;
+  Tensor host_values_;
 };
 
 Dims with_rows(std::int64_t rows, const Dims& row_shape) {
@@ -264,12 +273,13 @@ DType Weights::common_type(Parts parts, const char* suffix, const Dims& row_shap
   return *common;
 }
 
-Tensor Weights::stack(Parts parts, const char* suffix, const Dims& row_shape, DType dtype) {
+Tensor Weights::stack(Parts parts, const char* suffix, const Dims& row_shape, DType dtype,
+                      Device place) {
   std::int64_t rows = 0;
   for (const auto& part : parts) {
     rows += part.stored_rows;
   }
-  Tensor tensor = Tensor::empty(with_rows(rows, row_shape), dtype, device());
+  Tensor tensor = Tensor::empty(with_rows(rows, row_shape), dtype, place);
   std::int64_t row = 0;
   for (const auto& part : parts) {
     write(stored_name(part.name + suffix),
@@ -281,7 +291,7 @@ Tensor Weights::stack(Parts parts, const char* suffix, const Dims& row_shape, DT
 
 Tensor Weights::load_stacked(Parts parts, const char* suffix, const Dims& row_shape) {
   const DType dtype = weight_type(common_type(parts, suffix, row_shape), activations_);
-  Tensor tensor = stack(parts, suffix, row_shape, dtype);
+  Tensor tensor = stack(parts, suffix, row_shape, dtype, device());
   bytes_ += tensor.element_count() * size_of(dtype);
   return tensor;
 }

@@ -110,10 +110,13 @@ class Weights {
   virtual DType stored_type(const std::string& name, const Dims& shape) const = 0;
   /// The tensor where it lies, or nothing if the device cannot use it there as `dtype`.
   virtual Tensor in_place(const std::string& name, const Dims& shape, DType dtype) const = 0;
-  /// Fills a contiguous tensor with one axis.
+  /// Fills a contiguous tensor with one axis, which is on the device or on the CPU.
   virtual void write(const std::string& name, const Tensor& target) = 0;
 
   Stream& stream() { return stream_; }
+  Stream& stream_for(const Tensor& tensor) {
+    return tensor.device() == device() ? stream_ : host_stream_;
+  }
 
  private:
   std::string stored_name(const std::string& name) const { return find(name).value_or(name); }
@@ -122,9 +125,9 @@ class Weights {
   const Scheme* scheme_of(const std::string& module) const;
   /// The type that holds every part's `name` + `suffix` exactly.
   DType common_type(Parts parts, const char* suffix, const Dims& row_shape) const;
-  Tensor stack(Parts parts, const char* suffix, const Dims& row_shape, DType dtype);
+  Tensor stack(Parts parts, const char* suffix, const Dims& row_shape, DType dtype, Device place);
   /// A passing copy of unquantised weights: several whole tensors, or any one part.
-  Tensor stage(Parts parts, std::int64_t columns);
+  Tensor stage(Parts parts, std::int64_t columns, Device place);
   /// These three serve load_quantized(): for GGUF's blocks, for other weights that are stored
   /// quantised, and for the rest.
   std::vector<QuantizedWeight> unpack_blocks(Parts parts, std::int64_t columns);
@@ -134,6 +137,7 @@ class Weights {
   QuantizedWeight stack_quantized(Parts experts, std::int64_t columns);
 
   Stream stream_;
+  Stream host_stream_{Device::open("cpu")};
   DType activations_;
   Quantization quantization_;
   bool batch_invariant_ = false;
