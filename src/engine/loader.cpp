@@ -37,9 +37,7 @@ struct Blueprint {
         description(std::move(model)),
         quantization(description, rule, options),
         max_context(std::min(description.max_context,
-                             options.max_context > 0 ? options.max_context : kMaxPositions)) {
-    quantization.check_device(device);
-  }
+                             options.max_context > 0 ? options.max_context : kMaxPositions)) {}
 
   Blueprint(Checkpoint& checkpoint, const ModelOptions& options)
       : Blueprint{checkpoint.config(), checkpoint.describe(), checkpoint.scheme_rule(), options} {

@@ -10,7 +10,6 @@
 #include "engine/gguf/derived_tensors.h"
 #include "engine/gguf/translation.h"
 #include "engine/models/architectures.h"
-#include "engine/models/mixer.h"
 
 namespace treadle::engine::gguf {
 namespace {
@@ -379,9 +378,7 @@ class Matcher {
       return tensor;
     };
     // This order reaches the columns of ssm_out, whose blocks cannot be taken apart exactly.
-    if (model_type_ != "qwen3_next") {
-      take_vector(net.name + kKeysInTurn + ".weight", rates, net.value_heads);
-    }
+    net.takes_keys_in_turn = model_type_ != "qwen3_next";
   }
 
   /// Files have had q, k, v, z, b and a in several arrangements.

@@ -16,7 +16,7 @@ class DeltaNet final : public Mixer {
   DeltaNet(const DeltaNetDescription& net, Weights& weights)
       : net_(net),
         batch_invariant_(weights.batch_invariant()),
-        repeats_keys_(net.value_heads > net.key_heads && weights.contains(net.name + kKeysInTurn)),
+        repeats_keys_(net.value_heads > net.key_heads && net.takes_keys_in_turn),
         norm_(net.norm, weights),
         taps_(weights.load(net.name + ".conv1d.weight", {net.channels(), 1, net.taps}).squeeze(1)),
         step_biases_(weights.load_values(weights.read(net.name + ".dt_bias", {net.value_heads}))) {
@@ -121,7 +121,6 @@ class DeltaNet final : public Mixer {
 
   DeltaNetDescription net_;
   bool batch_invariant_;
-  /// See kKeysInTurn.
   bool repeats_keys_;
   Norm norm_;
   Tensor taps_;

@@ -106,6 +106,8 @@ struct DeltaNetDescription {
   Activation activation = Activation::silu;
   /// Of each value head's result.
   NormDescription norm;
+  /// Whether value heads take the key heads in turn. Otherwise each serves a run of neighbours.
+  bool takes_keys_in_turn = false;
   /// Whether q, k, v and z come for one key head after another, and likewise b and a.
   bool by_key_head = false;
 };

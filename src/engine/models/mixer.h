@@ -33,10 +33,6 @@ std::shared_ptr<const Mixer> load_attention(const AttentionDescription& mixer, W
 /// These two need a cache.
 std::shared_ptr<const Mixer> load_latent_attention(const AttentionDescription& mixer,
                                                    Weights& weights);
-/// If a delta net has a module of its name and this, its value heads take the key heads in turn,
-/// instead of each key head serving a run of neighbours.
-inline constexpr const char* kKeysInTurn = ".keys_in_turn";
-
 std::shared_ptr<const Mixer> load_delta_net(const DeltaNetDescription& net, Weights& weights);
 
 }  // namespace treadle::engine

@@ -165,27 +165,6 @@ const Scheme* Quantization::find_expected(const std::string& module) const {
   return scheme != nullptr && scheme->expected ? scheme : nullptr;
 }
 
-void Quantization::check_device(Device device) const {
-  std::set<std::pair<WeightFormat, std::int64_t>> kinds;
-  for (const auto& [name, scheme] : schemes_) {
-    if (scheme.expected) {
-      kinds.emplace(scheme.format, scheme.group_size);
-    }
-  }
-  std::vector<float> row(256, 1.0F);
-  const std::vector<std::byte> zeros(row.size() * sizeof(float));
-  for (const auto& [format, group_size] : kinds) {
-    Stream stream(device);
-    if (const FormatTraits& traits = traits_of(format); traits.is_gguf_only()) {
-      QuantizedWeight::from_gguf(format, std::span(zeros).first(traits.gguf.bytes),
-                                 {1, traits.block_size()}, stream);
-    } else {
-      quantize(Tensor::wrap(Device::open("cpu"), row.data(), DType::f32, {1, std::ssize(row)}),
-               format, stream, {.group_size = group_size});
-    }
-  }
-}
-
 void Quantization::predict(const ModelDescription& model, DType dense, ModelInfo& info) const {
   // Gates and ups of which only one is quantised (see Linear), and the expansions of latents.
   std::set<std::string> widened;

@@ -28,8 +28,6 @@ class Quantization {
   bool rounds_activations(bool is_quantized) const {
     return round_activations_.value_or(is_quantized);
   }
-  /// Fails unless the device has products of every format that is expected.
-  void check_device(Device device) const;
 
   /// Sets the fields of `info` that describe weights, as far as the config can tell. Unquantised
   /// weights are taken to have the type `dense`.
