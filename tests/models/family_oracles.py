@@ -229,6 +229,12 @@ def eager_logits(folder, sequences, dtype="float32"):
 
     options = dict(dtype=getattr(torch, dtype), attn_implementation="eager")
     model = AutoModelForCausalLM.from_pretrained(folder, **options)
+    if model.config.model_type == "gpt_oss":
+        # transformers 5.17 has the published model's numbers here, whatever the config says.
+        for layer in model.model.layers:
+            experts = layer.mlp.experts
+            experts.alpha = getattr(model.config, "swiglu_alpha", experts.alpha)
+            experts.limit = getattr(model.config, "swiglu_limit", experts.limit)
     return [model(torch.tensor([ids])).logits[0].float().numpy() for ids in sequences]
 
 
