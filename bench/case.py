@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -18,6 +19,10 @@ MAX_SETS = 512
 
 #: A few roundings of each type, as a share of an element's size plus its row's.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2.0**-7, torch.bfloat16: 2.0**-6}
+
+#: Peers round more often than Treadle does, and still deserve a time.
+PEER_LENIENCY = 4.0
+leniency = ContextVar("leniency", default=1.0)
 
 #: The peer that only reads the row's bytes, and so has no output to check.
 FLOOR = "read"
@@ -90,7 +95,7 @@ def require_close(output: torch.Tensor, expected: torch.Tensor) -> None:
         raise WrongOutput(f"shape {list(output.shape)}, expected {list(expected.shape)}")
     require_finite(output)
     row_size = expected.square().mean(-1, keepdim=True).sqrt()
-    excess = (output.float() - expected).abs() - TOLERANCES[output.dtype] * (
+    excess = (output.float() - expected).abs() - leniency.get() * TOLERANCES[output.dtype] * (
         expected.abs() + row_size
     )
     bad = ~(excess <= 0)

@@ -17,7 +17,7 @@ import numpy
 import torch
 import treadle
 
-from bench.case import FLOOR, Call, Case, EngineCase, Run
+from bench.case import FLOOR, PEER_LENIENCY, Call, Case, EngineCase, Run, leniency
 from bench.results import TREADLE, RowResult
 from bench.suites import Row, Suite
 from bench.timing import (
@@ -182,6 +182,7 @@ class SuiteRun:
                 if name != FLOOR:
                     # The reference may first have to load a large library.
                     self.announce(row, name, STEP_LIMIT)
+                    leniency.set(1.0 if name in self.configs else PEER_LENIENCY)
                     case.check(output)
                 bursts[name] = burst
         limit = KERNEL_LIMIT * len(contenders) if on_gpu else STEP_LIMIT
