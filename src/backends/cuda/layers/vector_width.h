@@ -54,7 +54,7 @@ class VectorWidth {
 };
 
 /// Without its address.
-inline HeadsView view_of(const HeadsLayout& layout) {
+inline StridedHeads view_of(const HeadsLayout& layout) {
   return {nullptr, layout.outer_stride, layout.token_stride, layout.head_stride};
 }
 

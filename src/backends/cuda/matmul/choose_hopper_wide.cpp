@@ -22,14 +22,14 @@ std::int64_t wide_cluster(const MatmulChoice& choice, const MatmulConfig& config
 void size_wide_ring(const MatmulChoice& choice, MatmulConfig& config, int weight_bytes,
                     std::int64_t block_steps) {
   const Product& product = choice.product;
-  WideLayout layout{.tile_m = config.tile_m,
-                    .tile_n = config.tile_n,
-                    .slabs = config.tile_k / kPanelDepth,
-                    .stages = kMaxStages,
-                    .splits = config.cluster_k,
-                    .weight_matrices = product.weight_matrices(),
-                    .has_norm = product.norm_weight.has_value(),
-                    .box_rows = config.box_rows};
+  WideProductLayout layout{.tile_m = config.tile_m,
+                           .tile_n = config.tile_n,
+                           .slabs = config.tile_k / kPanelDepth,
+                           .stages = kMaxStages,
+                           .splits = config.cluster_k,
+                           .weight_matrices = product.weight_matrices(),
+                           .has_norm = product.norm_weight.has_value(),
+                           .box_rows = config.box_rows};
   while (layout.bytes() > choice.gpu.shared_bytes_per_block) {
     --layout.stages;
   }

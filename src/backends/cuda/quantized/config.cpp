@@ -94,7 +94,7 @@ QuantizedConfig choose_portable_tiles(const QuantizedChoice& choice) {
   config.band_tiles = 16;
   config.workers = config.row_tiles * config.column_tiles;
 
-  PortableLayout layout{choice.stage(config.fragments), config.tokens, config.warps, 0};
+  QuantizedPortableLayout layout{choice.stage(config.fragments), config.tokens, config.warps, 0};
   config.stages =
       choice.within("stages", std::min(shared_bytes_for(choice.gpu, 2) / layout.stage_bytes(), 4),
                     2, shared_bytes_for(choice.gpu, 1) / layout.stage_bytes());

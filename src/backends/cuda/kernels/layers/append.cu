@@ -197,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(kAppendThreads)
   const bool is_q = head < params.heads;
   const bool is_v = head >= params.heads + params.kv_heads;
   head -= is_q ? 0 : params.heads + (is_v ? params.kv_heads : 0);
-  const HeadsView source = is_q ? params.q : (is_v ? params.v : params.k);
+  const StridedHeads source = is_q ? params.q : (is_v ? params.v : params.k);
   const int width = is_v ? kValueDim : kHeadDim;
   allow_next_kernel();
   if (blockIdx.x == 0 && static_cast<int>(threadIdx.x) < kRotatedPairs) {
@@ -224,7 +224,7 @@ extern "C" __global__ void __launch_bounds__(kAppendThreads)
   if (is_q) {
     part.rounded<Element>().store(params.q_out.data, params.q_out.offset(0, token, head), width);
   } else if (slot >= 0 && slot < params.pool_slots) {
-    const HeadsView pages = is_v ? params.v_pages : params.k_pages;
+    const StridedHeads pages = is_v ? params.v_pages : params.k_pages;
     part.rounded<PoolElement>(scale).store(
         pages.data, pages.offset(slot / params.page_size, slot % params.page_size, head), width);
   } else if (slot != -1 && head == 0) {

@@ -8,12 +8,12 @@ namespace treadle::backend::cuda {
 constexpr int kAppendThreads = 128;
 
 struct AppendParams {
-  HeadsView q;
-  HeadsView q_out;
-  HeadsView k;
-  HeadsView v;
-  HeadsView k_pages;
-  HeadsView v_pages;
+  StridedHeads q;
+  StridedHeads q_out;
+  StridedHeads k;
+  StridedHeads v;
+  StridedHeads k_pages;
+  StridedHeads v_pages;
   PoolScaleView k_scale;
   PoolScaleView v_scale;
   const int32_t* slots;  ///< Null if there are no keys.

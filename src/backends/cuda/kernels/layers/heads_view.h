@@ -5,7 +5,7 @@
 namespace treadle::backend::cuda {
 
 /// A tensor [outer, token, head, :] in a kernel's parameters. Strides count elements.
-struct HeadsView {
+struct StridedHeads {
   void* data;
   int64_t outer_stride;
   int64_t token_stride;

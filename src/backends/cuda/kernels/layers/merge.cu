@@ -30,7 +30,9 @@ extern "C" __global__ void __launch_bounds__(kMergeThreads)
   const int64_t head = row % params.heads;
   const int64_t token = row / params.heads % params.tokens;
   const int64_t sequence = row / params.heads / params.tokens;
-  const auto offset_in = [&](const HeadsView& view) { return view.offset(sequence, token, head); };
+  const auto offset_in = [&](const StridedHeads& view) {
+    return view.offset(sequence, token, head);
+  };
   allow_next_kernel();
   wait_for_previous_kernel();
   if (vector >= params.vectors) {

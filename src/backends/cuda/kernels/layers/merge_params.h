@@ -12,8 +12,8 @@ enum MergePartType { kMergeF32, kMergeF16, kMergeBf16 };
 
 struct MergeParams {
   struct Part {
-    HeadsView values;
-    HeadsView lse;
+    StridedHeads values;
+    StridedHeads lse;
   };
 
   Part parts[kMergeMaxParts];

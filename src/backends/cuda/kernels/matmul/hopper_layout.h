@@ -62,7 +62,7 @@ struct TiledLayout {
 
 /// For hopper_wide.cu: the ring, the norm's weights, the inbox, the sums of squares and the
 /// barriers.
-struct WideLayout {
+struct WideProductLayout {
   int tile_m;
   int tile_n;
   int slabs;

@@ -39,14 +39,14 @@ constexpr int kMathBarrier = 1;
 static_assert(kBoxRows == kPanelRows || (kPanels == 1 && Config::kBAlongK));
 static_assert(Config::kAAlongK || (kTokens == kPanelRows && !Config::kNorm));
 
-constexpr WideLayout kLayout{.tile_m = kTokens,
-                             .tile_n = Config::kTileN,
-                             .slabs = kSlabs,
-                             .stages = kStages,
-                             .splits = kSplits,
-                             .weight_matrices = kWeightMatrices,
-                             .has_norm = Config::kNorm,
-                             .box_rows = kBoxRows};
+constexpr WideProductLayout kLayout{.tile_m = kTokens,
+                                    .tile_n = Config::kTileN,
+                                    .slabs = kSlabs,
+                                    .stages = kStages,
+                                    .splits = kSplits,
+                                    .weight_matrices = kWeightMatrices,
+                                    .has_norm = Config::kNorm,
+                                    .box_rows = kBoxRows};
 constexpr int kSlabBytes = kLayout.slab_bytes();
 constexpr int kStageBytes = kLayout.stage_bytes();
 constexpr int kScaleBytes = kLayout.scale_bytes();

@@ -107,7 +107,7 @@ struct SkinnyLayout {
 };
 
 /// A stage is a step of x, and then of each warp's weights.
-struct PortableLayout {
+struct QuantizedPortableLayout {
   WeightStage weights;
   int tokens;
   int warps;

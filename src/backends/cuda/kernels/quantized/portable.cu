@@ -8,7 +8,7 @@ namespace treadle::backend::cuda {
 constexpr int kWarps = Config::kWarps;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kStages = Config::kStages;
-constexpr PortableLayout kLayout{weight_stage(), kTokens, kWarps, kStages};
+constexpr QuantizedPortableLayout kLayout{weight_stage(), kTokens, kWarps, kStages};
 constexpr int kWeightsOffset = kLayout.weights_offset(0);
 constexpr int kStageBytes = kLayout.stage_bytes();
 

@@ -18,7 +18,7 @@ constexpr int kCopiers = 128;
 
 /// Starts to copy kWidth elements of a chunk's tokens into padded rows, with zeros after `tokens`.
 template <int kWidth>
-__device__ __forceinline__ void copy_chunk_rows(unsigned target, const HeadsView& view,
+__device__ __forceinline__ void copy_chunk_rows(unsigned target, const StridedHeads& view,
                                                 int first_token, int tokens, int head,
                                                 int first_column = 0) {
   constexpr int kRowCopies = kWidth / 8;

@@ -82,11 +82,11 @@ inline constexpr int kStepColumns = 16;
 
 struct DeltaRuleParams {
   BatchView sequences;
-  HeadsView q;
-  HeadsView k;
-  HeadsView v;
-  HeadsView out;
-  HeadsView state;
+  StridedHeads q;
+  StridedHeads k;
+  StridedHeads v;
+  StridedHeads out;
+  StridedHeads state;
   StridedMatrix log_decay;
   StridedMatrix beta;
   ChunkRecord* records;  ///< [chunk, value head].
