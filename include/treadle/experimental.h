@@ -71,6 +71,10 @@ TREADLE_API bool passes_rounded_rows(const Tensor& x, const QuantizedWeight& gat
                                      const QuantizedWeight& up, const Tensor& storage,
                                      const QuantizedWeight& down);
 
+/// Gives the graph that `recorder` records the workspace of `stream`, in place of one of its own.
+/// It must then be replayed on that stream alone. Many graphs thus take the memory of one.
+TREADLE_API void share_workspace(Stream& recorder, const Stream& stream);
+
 /// While it lives, overrides the kernel choices of this thread's calls and new plans, for tests and
 /// tuning: "family=portable,route=split_k". The keys are those of Launch::config, and "route". A
 /// kernel ignores keys that it does not have; a choice that cannot serve a call is `unsupported`.

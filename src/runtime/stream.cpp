@@ -4,6 +4,7 @@
 #include "core/fail.h"
 #include "runtime/access.h"
 #include "runtime/stream_state.h"
+#include "treadle/experimental.h"
 
 namespace treadle {
 
@@ -102,6 +103,10 @@ Graph Graph::record(Device device, const std::function<void(Stream&)>& calls) {
 
 void Graph::replay(Stream& stream) const {
   Access::state(stream).replay(*state_);
+}
+
+void experimental::share_workspace(Stream& recorder, const Stream& stream) {
+  Access::state(recorder).share_workspace(Access::state(stream));
 }
 
 }  // namespace treadle

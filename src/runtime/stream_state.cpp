@@ -72,7 +72,7 @@ void StreamState::submit(const backend::KernelPtr& kernel, backend::Arguments ar
   if (stream_) {
     const std::int64_t workspace_bytes = kernel->workspace_bytes();
     if (!arguments.workspace && workspace_bytes > 0) {
-      arguments.workspace = own_workspace(workspace_bytes);
+      arguments.workspace = {own_workspace(workspace_bytes).get(), 0};
     }
     stream_->submit(kernel, arguments);
   } else {
@@ -118,6 +118,15 @@ std::vector<Launch>* StreamState::exchange_trace(std::vector<Launch>* trace) {
   return std::exchange(trace_, trace);
 }
 
+void StreamState::share_workspace(StreamState& owner) {
+  if (stream_ || !owner.stream_ || &owner.device_ != &device_) {
+    fail_invalid(
+        "share_workspace: expected a stream that records, and one of its device that runs");
+  }
+  const auto lock = locked();
+  workspace_owner_ = owner.shared_from_this();
+}
+
 std::shared_ptr<backend::Recording> StreamState::finish_recording() {
   const auto lock = locked();
   std::shared_ptr<backend::Recording> recording = std::move(recording_);
@@ -128,7 +137,9 @@ std::shared_ptr<backend::Recording> StreamState::finish_recording() {
     }
   }
   if (workspace_bytes > 0) {
-    recording->memory.push_back(device_.allocate(workspace_bytes));
+    const auto owner_lock = workspace_owner_ ? workspace_owner_->locked() : decltype(lock)();
+    recording->memory.push_back(
+        (workspace_owner_ ? *workspace_owner_ : *this).own_workspace(workspace_bytes));
     for (backend::Step& step : recording->steps) {
       if (!step.workspace) {
         step.workspace = {recording->memory.back().get(), 0};
@@ -199,13 +210,13 @@ void StreamState::record(const backend::KernelPtr& kernel, const backend::Argume
       {kernel, {arguments.operands.begin(), arguments.operands.end()}, arguments.workspace});
 }
 
-backend::Operand StreamState::own_workspace(std::int64_t bytes) {
+const std::shared_ptr<backend::Memory>& StreamState::own_workspace(std::int64_t bytes) {
   const std::int64_t held = workspaces_.empty() ? 0 : workspaces_.back()->bytes;
   if (held < bytes) {
     // Doubling bounds what the outgrown ones hold to the size of the last.
     workspaces_.push_back(device_.allocate(std::max(bytes, 2 * held)));
   }
-  return {workspaces_.back().get(), 0};
+  return workspaces_.back();
 }
 
 }  // namespace treadle::runtime

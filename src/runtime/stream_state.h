@@ -17,7 +17,7 @@ struct GraphState {
 
 /// What a Stream refers to: a back end's stream or a graph being recorded, with what is the same on
 /// every back end (the lock, the workspace, the trace and the report of faults).
-class StreamState {
+class StreamState : public std::enable_shared_from_this<StreamState> {
  public:
   StreamState(backend::Device& device, std::shared_ptr<backend::Stream> stream);
   /// Records.
@@ -50,6 +50,8 @@ class StreamState {
   /// Sends later launches to `trace`, which may be null, and returns where they went before.
   std::vector<Launch>* exchange_trace(std::vector<Launch>* trace);
 
+  /// Has a recording use the workspace of `owner`.
+  void share_workspace(StreamState& owner);
   /// Ends a recording. The stream refuses work from then on.
   std::shared_ptr<backend::Recording> finish_recording();
 
@@ -60,7 +62,7 @@ class StreamState {
   void report_faults();
   void add_to_trace(const backend::Kernel& kernel);
   void record(const backend::KernelPtr& kernel, const backend::Arguments& arguments);
-  backend::Operand own_workspace(std::int64_t bytes);
+  const std::shared_ptr<backend::Memory>& own_workspace(std::int64_t bytes);
 
   backend::Device& device_;
   const std::shared_ptr<backend::Stream> stream_;  ///< Null for a recording stream.
@@ -73,6 +75,7 @@ class StreamState {
   std::vector<Launch>* trace_ = nullptr;
   std::shared_ptr<backend::Recording> recording_;
   std::unordered_set<const backend::Memory*> recorded_memory_;
+  std::shared_ptr<StreamState> workspace_owner_;  ///< Null if the recording is to have its own.
 };
 
 }  // namespace treadle::runtime

@@ -6,6 +6,7 @@
 #include "backends/cuda/tensor_map.h"
 #include "cuda/fake/controls.h"
 #include "cuda/support.h"
+#include "treadle/experimental.h"
 
 namespace treadle::test {
 namespace {
@@ -130,6 +131,28 @@ TEST_F(Runtime, ReportsAFaultOnce) {
   fake_cuda_report_fault(kBadRow);
   expect_error([&] { stream_.synchronize(); }, ErrorCode::invalid_argument, "in ids, at row 7");
   stream_.synchronize();
+}
+
+TEST_F(Runtime, GraphsThatShareAWorkspaceTakeTheMemoryOfOne) {
+  const Tensor logits = Tensor::empty({1, 1 << 17}, DType::f32, device_);
+  const Tensor out = Tensor::empty({1}, DType::i32, device_);
+  std::vector<Graph> graphs;
+  const auto bytes_of_another = [&](bool shares) {
+    const std::int64_t before = bytes_free_for_others(device_);
+    graphs.push_back(Graph::record(device_, [&](Stream& recording) {
+      if (shares) {
+        experimental::share_workspace(recording, stream_);
+      }
+      sample(logits, recording, {.out = out});
+    }));
+    graphs.back().replay(stream_);
+    return before - bytes_free_for_others(device_);
+  };
+  const std::int64_t alone = bytes_of_another(false);
+  EXPECT_EQ(bytes_of_another(true), alone);
+  EXPECT_LT(bytes_of_another(true), alone);
+  expect_error([&] { experimental::share_workspace(stream_, stream_); },
+               ErrorCode::invalid_argument, "a stream that records");
 }
 
 TEST_F(Runtime, FaultOfADroppedGraphGoesToTheStreamThatReplayedItLast) {

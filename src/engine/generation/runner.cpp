@@ -4,6 +4,8 @@
 #include <set>
 #include <utility>
 
+#include "treadle/experimental.h"
+
 namespace treadle::engine {
 namespace {
 
@@ -52,7 +54,10 @@ Runner::Runner(Decoder decoder, const Profile& profile, const ModelOptions& opti
                      profile.max_step_tokens),
       sequence_buckets_({1, 16, 64}, profile.max_batch, profile.max_batch),
       row_buckets_(profile.row_buckets()),
-      graphs_(stream_.device(), [this](const Work& work, Stream& stream) { put(work, stream); }) {
+      graphs_(stream_.device(), [this](const Work& work, Stream& recorder) {
+        experimental::share_workspace(recorder, stream_);
+        put(work, recorder);
+      }) {
   stream_.synchronize();
 }
 
