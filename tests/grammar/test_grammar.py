@@ -64,6 +64,27 @@ def test_a_token_must_fit_what_is_left_of_a_string(probe):
     assert probe(["abc", "xabc"], structure=bare)["accepts"] == [True, False]
 
 
+@pytest.mark.parametrize("pattern", ["^(aa)+$", "^a*bcb$|^c$", "b", "^[^b]*$"])
+def test_lengths_beside_a_pattern_are_exact_and_leave_no_dead_end(probe, pattern):
+    texts = ["".join(each) for size in range(6) for each in itertools.product("abc", repeat=size)]
+    texts += ["a" * size + end for size in range(14, 23) for end in ("", "bcb", "abc")]
+    for least, most in [(0, 2), (3, 4), (1, 20), (19, 21)]:
+        schema = {"type": "string", "pattern": pattern, "minLength": least, "maxLength": most}
+        is_valid = jsonschema.Draft202012Validator(schema).is_valid
+        result = probe([spelled(text) for text in texts], json_schema=schema, walks=20)
+        assert result["accepts"] == [is_valid(text) for text in texts], schema
+        assert result["walks"] and all(is_valid(json.loads(text)) for text in result["walks"])
+    assert "no output" in probe(json_schema=schema | {"pattern": "a{22}"})["error"]
+
+
+def test_a_generous_length_costs_nothing_to_compile(probe):
+    url = pydantic.TypeAdapter(pydantic.HttpUrl).json_schema() | {"id": "Link"}
+    links = {"properties": {f"link{index}": url for index in range(30)}}
+    assert probe(['{"link7":"https://example.com/a"}'], json_schema=links)["accepts"] == [True]
+    bare = {"json_schema": {"type": "string", "maxLength": 10**9}, "bare_until": "</a>"}
+    assert probe(["a <b>", "</a>"], structure=bare)["accepts"] == [True, False]
+
+
 def test_any_json(probe):
     value = {"a": [1, -2.5e-30, {"": None}], "é\n": [[], {}, True]}
     good = [json.dumps(value, indent=indent) for indent in [None, 2, "\t"]]
@@ -172,6 +193,10 @@ def test_a_pydantic_model(probe):
         (datetime.time, "23:59:00Z"),
         (datetime.datetime, "1999-12-31T01:02:03.5+05:30"),
         (uuid.UUID, "123e4567-e89b-12d3-a456-426614174000"),
+        (pydantic.UUID4, "123e4567-e89b-42d3-a456-426614174000"),
+        (pydantic.UUID7, "123e4567-e89b-72d3-a456-426614174000"),
+        (pydantic.Base64Bytes, "YQ=="),
+        (pydantic.IPvAnyAddress, "::1"),
         (ipaddress.IPv4Address, "192.0.2.255"),
         (ipaddress.IPv6Address, "2001:db8::1"),
         (pydantic.AnyUrl, "https://example.com/a%20b?c=d#e"),

@@ -175,6 +175,30 @@ Dfa with_length(const Dfa& dfa, std::int32_t least, std::int32_t most, Budget& b
       budget);
 }
 
+std::vector<std::int32_t> characters_needed(const Dfa& dfa, Budget& budget) {
+  std::vector<std::int32_t> needed(dfa.states.size(), kUnbounded);
+  std::vector<std::vector<std::int32_t>> sources(dfa.states.size());
+  std::vector<std::int32_t> nearest_first;
+  for (std::int32_t state = 0; state < std::ssize(dfa.states); ++state) {
+    budget.spend(dfa.states[state].edges.size());
+    for (const Dfa::Edge& edge : dfa.states[state].edges) {
+      sources[edge.target].push_back(state);
+    }
+    if (dfa.states[state].accepts) {
+      needed[nearest_first.emplace_back(state)] = 0;
+    }
+  }
+  for (std::size_t index = 0; index < nearest_first.size(); ++index) {
+    const std::int32_t state = nearest_first[index];
+    for (const std::int32_t source : sources[state]) {
+      if (needed[source] == kUnbounded) {
+        needed[nearest_first.emplace_back(source)] = needed[state] + 1;
+      }
+    }
+  }
+  return needed;
+}
+
 Dfa explore(std::string_view alphabet, const std::function<Registers(Registers, char)>& step,
             const std::function<bool(const Registers&)>& accepts, Budget& budget) {
   return reach(

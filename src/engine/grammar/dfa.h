@@ -62,6 +62,8 @@ Dfa one_of(std::span<const std::string> texts, Budget& budget);
 Dfa both(const Dfa& left, const Dfa& right, Budget& budget);
 Dfa without(const Dfa& left, const Dfa& right, Budget& budget);
 Dfa with_length(const Dfa& dfa, std::int32_t least, std::int32_t most, Budget& budget);
+/// For each state, the fewest characters from there to an accepting one; or kUnbounded.
+std::vector<std::int32_t> characters_needed(const Dfa& dfa, Budget& budget);
 
 /// Builds the automaton of a machine whose state is a few numbers. `alphabet` is sorted.
 using Registers = std::array<std::int32_t, 4>;

@@ -156,7 +156,9 @@ Rule GrammarBuilder::character(const CharSet& set, Spelling spelling) {
   return place->second;
 }
 
-Rule GrammarBuilder::text(const Dfa& dfa, Spelling spelling) {
+Rule GrammarBuilder::text(const Dfa& dfa, Spelling spelling, std::int32_t most) {
+  const std::vector<std::int32_t> needed =
+      most == kUnbounded ? std::vector<std::int32_t>() : characters_needed(dfa, budget);
   const auto start = static_cast<Rule>(nodes_.size());
   for (std::size_t count = 0; count < dfa.states.size(); ++count) {
     declare();
@@ -169,9 +171,21 @@ Rule GrammarBuilder::text(const Dfa& dfa, Spelling spelling) {
       by_target[start + target].push_back(range);
     }
     for (const auto& [target, set] : by_target) {
-      const Rule letter = character(set, spelling);
-      nodes_[rule].edges.push_back({.next = target, .callee = letter});
-      nodes_[rule].takes_plain_text |= target == rule && has_all_plain(set);
+      Edge edge{.next = target, .callee = character(set, spelling)};
+      if (most != kUnbounded) {
+        // There must be room to end the text after it.
+        edge.kind = Edge::Kind::count;
+        edge.high = most - needed[target - start] - 1;
+      }
+      if (edge.high < 0) {
+        continue;
+      }
+      Node& node = nodes_[rule];
+      node.edges.push_back(edge);
+      if (target == rule && has_all_plain(set)) {
+        node.takes_plain_text = true;
+        std::swap(node.edges.front(), node.edges.back());
+      }
     }
     if (state.accepts) {
       add_alternative(rule, kDone);

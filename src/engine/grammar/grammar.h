@@ -27,6 +27,7 @@ struct Edge {
     token,   ///< The special token `low`.
     call,    ///< What `callee` matches.
     repeat,  ///< The same, from `low` to `high` times. It is its node's only edge.
+    count,   ///< A call that is counted, and may follow at most `high` others in a row.
   };
 
   Kind kind = Kind::call;
@@ -38,7 +39,7 @@ struct Edge {
 
 struct Node {
   std::vector<Edge> edges;
-  /// Whether any run of plain characters may follow, as far as a repeat's count allows.
+  /// Whether any run of plain characters may follow by the first edge, as far as a count allows.
   bool takes_plain_text = false;
 };
 
@@ -62,7 +63,8 @@ class GrammarBuilder {
   Rule sequence(std::initializer_list<Rule> parts);
   Rule choice(std::initializer_list<Rule> alternatives);
   Rule repeat(Rule body, std::int32_t least, std::int32_t most);
-  Rule text(const Dfa& dfa, Spelling spelling);
+  /// Of at most `most` characters. They are counted as they come, so any bound costs the same.
+  Rule text(const Dfa& dfa, Spelling spelling, std::int32_t most = kUnbounded);
   /// The inside of a JSON string of so many characters.
   Rule any_string(std::int32_t least, std::int32_t most);
 

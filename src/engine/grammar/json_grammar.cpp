@@ -279,22 +279,22 @@ class JsonCompiler {
   }
 
   Rule string(const Schemas& schemas, bool is_bare) {
+    const Bounds length = joint(schemas, &Schema::length);
     if (is_bare || notation_.quote) {
-      return quoted(scalars_.strings(schemas), is_bare);
+      return quoted(scalars_.strings(schemas), is_bare, length.most);
     }
     if (const std::optional<Dfa> texts = scalars_.patterned(schemas)) {
-      return quoted(*texts, false);
+      return quoted(*texts, false, length.most);
     }
-    const Bounds length = joint(schemas, &Schema::length);
     return build_.sequence({quote_, build_.any_string(length.least, length.most), quote_});
   }
 
-  Rule quoted(const Dfa& texts, bool is_bare) {
+  Rule quoted(const Dfa& texts, bool is_bare, std::int32_t most = kUnbounded) {
     if (!is_bare && !notation_.quote) {
-      return build_.sequence({quote_, build_.text(texts, Spelling::escaped), quote_});
+      return build_.sequence({quote_, build_.text(texts, Spelling::escaped, most), quote_});
     }
     const Dfa undelimited = both(texts, text_without({&notation_.delimiter, 1}, budget_), budget_);
-    const Rule inside = build_.text(undelimited, Spelling::raw);
+    const Rule inside = build_.text(undelimited, Spelling::raw, most);
     return is_bare ? inside : build_.sequence({quote_, inside, quote_});
   }
 
@@ -391,7 +391,7 @@ class JsonCompiler {
     }
     const auto values = listed_values(own);
     if (!values && (types_of(own) & kString) != 0) {
-      return scalars_.strings(own);
+      return with_length(scalars_.strings(own), 0, joint(own, &Schema::length).most, budget_);
     }
     std::vector<std::string> names;
     for (const Json& name : values.value_or(std::vector<Json>())) {

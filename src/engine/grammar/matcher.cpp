@@ -128,6 +128,12 @@ class Automaton {
                             : Position{edge.callee, 0, edge.next == kDone ? at.stack : push(next)});
       return true;
     }
+    if (edge.kind == Edge::Kind::count) {
+      if (at.count <= edge.high) {
+        pending.push_back({edge.callee, 0, push({edge.next, at.count + 1, at.stack})});
+      }
+      return true;
+    }
     if (edge.kind != Edge::Kind::repeat) {
       return false;
     }
@@ -150,6 +156,10 @@ class Automaton {
       return 0;
     }
     const Edge& edge = node.edges[0];
+    if (edge.kind == Edge::Kind::count) {
+      // Near the bound, tokens are tried one by one.
+      return edge.high - at.count >= kPlainTokenLength ? kPlainTokenLength : 0;
+    }
     return edge.kind == Edge::Kind::repeat ? std::min(edge.high - at.count, kPlainTokenLength)
                                            : kPlainTokenLength;
   }

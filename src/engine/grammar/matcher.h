@@ -13,7 +13,8 @@ namespace treadle::engine::grammar {
 struct Grammar;
 class Automaton;
 
-/// One way to have come this far: a node, the count of its repeat, and the calls to return from.
+/// One way to have come this far: a node, its count of repeats or calls, and the calls to return
+/// from.
 struct Position {
   std::int32_t node = 0;
   std::int32_t count = 0;

@@ -42,6 +42,9 @@ std::optional<std::string> pattern_of_format(std::string_view name) {
     return fmt::format("{0}{{8}}-{0}{{4}}-{1}{0}{{3}}-{2}{0}{{3}}-{0}{{12}}", "[0-9a-fA-F]",
                        version, variant);
   };
+  if (name.size() == 5 && name.starts_with("uuid") && name[4] >= '1' && name[4] <= '8') {
+    return uuid(name.substr(4), "[89abAB]");
+  }
   const std::map<std::string_view, std::string> patterns{
       {"date", date},
       {"time", time},
@@ -55,7 +58,8 @@ std::optional<std::string> pattern_of_format(std::string_view name) {
       {"uri", "[a-z][a-z0-9+]{1,15}://(" + host + "|localhost)(:[1-9]\\d{0,3})?(/" + in_path +
                   R"(*)?(\?)" + in_path + "*)?(#" + in_path + "*)?"},
       {"uuid", uuid("[0-9a-fA-F]", "[0-9a-fA-F]")},
-      {"uuid4", uuid("4", "[89abAB]")},
+      {"ipvanyaddress", ipv4 + "|" + ipv6},
+      {"base64", "([a-zA-Z0-9+/]{4})*([a-zA-Z0-9+/]{2}(==|[a-zA-Z0-9+/]=))?"},
       {"binary", ""},
       {"password", ""},
       {"path", ""}};
@@ -187,17 +191,16 @@ std::optional<Dfa> Scalars::patterned(const Schemas& schemas) {
       }
     }
   }
-  const Bounds length = joint(schemas, &Schema::length);
-  return texts && !length.is_free() ? with_length(*texts, length.least, length.most, budget_)
-                                    : texts;
+  const std::int32_t least = joint(schemas, &Schema::length).least;
+  return texts && least > 0 ? with_length(*texts, least, kUnbounded, budget_) : texts;
 }
 
 Dfa Scalars::strings(const Schemas& schemas) {
   if (std::optional<Dfa> texts = patterned(schemas)) {
     return std::move(*texts);
   }
-  const Bounds length = joint(schemas, &Schema::length);
-  return with_length(regex("", Match::anywhere), length.least, length.most, budget_);
+  const std::int32_t least = joint(schemas, &Schema::length).least;
+  return with_length(regex("", Match::anywhere), least, kUnbounded, budget_);
 }
 
 Dfa Scalars::numbers(const Schemas& schemas, bool allows_fractions) {

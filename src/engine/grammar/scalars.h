@@ -20,7 +20,8 @@ class Scalars {
   /// Compiled once, and kept as long as this object.
   const Dfa& regex(std::string_view pattern, Match match);
 
-  /// The strings that have the patterns, formats and lengths. Nothing if only lengths are asked.
+  /// The strings that have the patterns, the formats and the least length; the most is left to the
+  /// caller. The first gives nothing if only lengths are asked.
   std::optional<Dfa> patterned(const Schemas& schemas);
   Dfa strings(const Schemas& schemas);
   /// The spellings of the numbers that obey.

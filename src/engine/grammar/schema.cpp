@@ -14,7 +14,7 @@ bool is_annotation(std::string_view name) {
   for (const std::string_view known :
        {"$comment", "$defs", "$schema", "contentEncoding", "contentMediaType", "contentSchema",
         "default", "definitions", "deprecated", "description", "discriminator", "example",
-        "examples", "readOnly", "title", "writeOnly"}) {
+        "examples", "id", "readOnly", "title", "writeOnly"}) {
     if (name == known) {
       return true;
     }
