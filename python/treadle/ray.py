@@ -60,6 +60,8 @@ class Generate:
         model_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
+        if options.get("n", 1) != 1:
+            raise ValueError("n must be 1, since a row has one answer; repeat the row for more")
         self._model = Model(model, **(model_options or {}))
         self._column = column
         self._options = options
@@ -83,5 +85,9 @@ class Generate:
 def _row_of(started: Generation | str) -> tuple[str, str, str]:
     if isinstance(started, str):
         return "", "error", started
-    completion = started.result()
+    try:
+        completion = started.result()
+    except ValueError as error:
+        # Such as a constraint that this row's answer cannot go on under.
+        return "", "error", str(error)
     return completion.text, str(completion.finish_reason), ""

@@ -25,6 +25,9 @@ std::vector<std::string_view> read_texts(const Json& input) {
   }
   std::vector<std::string_view> texts;
   for (const Json& text : input.elements()) {
+    if (text.is_object()) {
+      refuse_others(text, {"text"});
+    }
     texts.push_back((text.is_object() ? text.at("text") : text).as_string());
   }
   return texts;
@@ -121,6 +124,7 @@ Object rerank(const Call& call, const std::atomic<bool>& has_left) {
                 {"query", "documents", "top_n", "return_documents", "prompt_name", "truncate"});
   const std::string_view query = body.at("query").as_string();
   const std::vector<std::string_view> texts = read_texts(body.at("documents"));
+  limit_repetition("the query", query.size(), texts.size());
   const std::size_t top = body.find("top_n") ? body.at("top_n").as_int(1, 1 << 30) : texts.size();
   const bool returns_documents = body.bool_or("return_documents", false);
   const Object usage = usage_of(call, texts, query);

@@ -127,6 +127,25 @@ std::string render_trial(const Model& model, std::string_view arguments, ModelFo
   }
 }
 
+/// The first of the families' switches that the template takes.
+std::string_view find_switch_of_reasoning(const Model& model) {
+  for (const std::string_view variables : {R"({"enable_thinking":false})", R"({"thinking":false})",
+                                           R"({"reasoning_effort":"none"})"}) {
+    bool is_used = true;
+    try {
+      model.render_chat_json(R"([{"role":"user","content":"a"}])",
+                             {.variables_json = std::string(variables),
+                              .on_warning = [&](std::string_view) { is_used = false; }});
+    } catch (const Error&) {
+      continue;
+    }
+    if (is_used) {
+      return variables;
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
 std::string joined(const Pieces& pieces) {
@@ -168,6 +187,8 @@ ModelForms ModelForms::of(const Model& model) {
       forms.reasoning = &form;
     }
   }
+  // Harmony's template prints any effort, but its models always reason.
+  forms.without_reasoning = forms.is_harmony() ? "" : find_switch_of_reasoning(model);
   return forms;
 }
 

@@ -52,8 +52,12 @@ struct ModelForms {
   static ModelForms of(const Model& model);
 
   bool is_harmony() const { return tools != nullptr && tools->syntax == ToolForm::Syntax::harmony; }
+  /// Of an earlier turn. Harmony's template refuses it beside text and a call, and else skips it.
+  bool takes_reasoning_beside(std::string_view text) const { return text.empty() || !is_harmony(); }
 
   const ReasoningForm* reasoning = nullptr;
+  /// The template's variables that turn reasoning off, as a JSON object; empty if there are none.
+  std::string_view without_reasoning{};
   const ToolForm* tools = nullptr;
   /// Whether the template takes earlier calls' arguments as JSON text, instead of as objects.
   bool takes_argument_text = false;

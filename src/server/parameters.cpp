@@ -12,6 +12,7 @@ using Names = std::initializer_list<std::string_view>;
 
 constexpr std::size_t kMaxPrompts = 2048;
 constexpr std::size_t kMaxParameters = 128;
+constexpr std::size_t kMaxRepeatedBytes = std::size_t{64} << 20;
 constexpr std::int64_t kDefaultCompletionTokens = 16;
 constexpr std::int64_t kUntilTheContextIsFull = std::numeric_limits<std::int32_t>::max();
 
@@ -103,8 +104,10 @@ ToolUse read_conversation(std::string messages, const Json& body, const ModelFor
   }
   if (effort && effort->as_string() != "none") {
     settings.object("template_variables", Object().json("reasoning_effort", effort->dump()));
+  } else if (effort && !forms.without_reasoning.empty()) {
+    settings.json("template_variables", forms.without_reasoning);
   } else if (effort && forms.reasoning != nullptr) {
-    settings.object("template_variables", Object().json("enable_thinking", "false"));
+    refuse_parameter("reasoning_effort", "the model's chat template cannot turn reasoning off");
   }
   return use;
 }
@@ -157,8 +160,11 @@ std::string read_messages(const Json& messages, const ModelForms& forms) {
   std::string list;
   for (const Json& message : messages.elements()) {
     Object plain = start_message(message);
+    const bool drops_reasoning =
+        message.find("content") && !forms.takes_reasoning_beside(text_of(message.at("content")));
     for (const Json& member : message.members()) {
-      if (member.is_null() || is_among(member.key(), {"role", "content"})) {
+      if (member.is_null() || is_among(member.key(), {"role", "content"}) ||
+          (drops_reasoning && member.key() == "reasoning_content")) {
         continue;
       }
       if (is_among(member.key(), {"audio", "function_call"})) {
@@ -181,10 +187,10 @@ std::string read_messages(const Json& messages, const ModelForms& forms) {
 
 /// Gathers the items that make up one turn of the assistant.
 struct AssistantTurn {
-  void end(std::string& messages) {
+  void end(std::string& messages, const ModelForms& forms) {
     if (has_begun) {
       Object message = Object().string("role", "assistant").string("content", content);
-      if (!reasoning.empty()) {
+      if (!reasoning.empty() && forms.takes_reasoning_beside(content)) {
         message.string("reasoning_content", reasoning);
       }
       append_element(messages,
@@ -202,7 +208,7 @@ std::string read_input(const Json& body, const ModelForms& forms) {
   std::string messages;
   AssistantTurn turn;
   const auto add = [&](const Object& message) {
-    turn.end(messages);
+    turn.end(messages, forms);
     append_element(messages, message.text());
   };
   if (const auto instructions = body.find("instructions")) {
@@ -237,11 +243,18 @@ std::string read_input(const Json& body, const ModelForms& forms) {
     }
     turn.has_begun = true;
   }
-  turn.end(messages);
+  turn.end(messages, forms);
   return messages;
 }
 
 }  // namespace
+
+void limit_repetition(std::string_view what, std::size_t bytes, std::size_t count) {
+  if (count > 1 && bytes * count > kMaxRepeatedBytes) {
+    fail_invalid("the {} bytes of {} count for each of {} inputs; the limit for all is {}", bytes,
+                 what, count, kMaxRepeatedBytes);
+  }
+}
 
 void refuse_others(const Json& body, Names known) {
   for (const Json& member : body.members()) {
@@ -268,6 +281,9 @@ GenerationParameters read_completion(const Json& body) {
   const bool is_batch = prompt.is_array() && prompt.size() > 0 && !prompt.at(0).is_number();
   if (is_batch && prompt.size() > kMaxPrompts) {
     prompt.reject(fmt::format("has {} prompts; the limit is {}", prompt.size(), kMaxPrompts));
+  }
+  if (is_batch) {
+    limit_repetition("the settings", body.dump().size() - prompt.dump().size(), prompt.size());
   }
   const auto alone = [](const Json& one) { return Object().json("prompt", one.dump()); };
   GenerationParameters parameters =
@@ -302,6 +318,13 @@ GenerationParameters read_response(const Json& body, const ModelForms& forms) {
       refuse_parameter(name);
     }
   }
+  for (const auto& [name, own] : {std::pair{"max_tokens", "max_output_tokens"},
+                                  {"max_completion_tokens", "max_output_tokens"},
+                                  {"response_format", "text"}}) {
+    if (body.find(name) && body.find(own)) {
+      refuse_parameter(name, fmt::format("it cannot go with {}", own));
+    }
+  }
   Object settings;
   if (const auto limit = body.find("max_output_tokens")) {
     settings.integer("max_tokens", limit->as_int(0, kUntilTheContextIsFull));
@@ -319,9 +342,11 @@ GenerationParameters read_response(const Json& body, const ModelForms& forms) {
     refuse_others(*text, {"format"});
     if (const auto format = text->find("format")) {
       // The same as a chat's, but for one level of nesting.
-      settings.object(
-          "response_format",
-          Object().json("type", format->at("type").dump()).json("json_schema", format->dump()));
+      const Object nested =
+          Object().string("type", "json_schema").json("json_schema", format->dump());
+      settings.json("response_format", format->at("type").as_string() == "json_schema"
+                                           ? nested.text()
+                                           : format->dump());
     }
   }
   const auto reasoning = body.find("reasoning");

@@ -25,6 +25,9 @@ GenerationParameters read_chat(const Json& body, const ModelForms& forms);
 GenerationParameters read_completion(const Json& body);
 GenerationParameters read_response(const Json& body, const ModelForms& forms);
 
+/// Refuses `count` inputs that each come with `bytes` of `what`, if that is too much in all.
+void limit_repetition(std::string_view what, std::size_t bytes, std::size_t count);
+
 /// Refuses the members that are not null, not harmless and not among `known`.
 void refuse_others(const Json& body, std::initializer_list<std::string_view> known);
 

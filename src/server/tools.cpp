@@ -229,6 +229,9 @@ ToolUse ToolUse::read(const Json& body) {
     return {};
   }
   if (choice && word != "auto") {
+    if (word != "required" && !choice->is_object()) {
+      choice->reject("must be none, auto, required, or an object that names a function");
+    }
     use.is_required = true;
     use.named = word == "required" ? "" : function_of(*choice).at("name").as_string();
     if (word == "required" ? use.tools.empty() : use.find(use.named) == nullptr) {

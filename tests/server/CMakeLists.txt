@@ -1,4 +1,7 @@
 if(TARGET treadle_server)
   treadle_add_test_program(output_probe SOURCES output_probe.cpp LIBRARIES treadle_server)
-  treadle_add_pytest(server LABELS engine server)
+  set(folder ${CMAKE_CURRENT_SOURCE_DIR})
+  set(published ${folder}/test_published_templates.py)
+  treadle_add_pytest(server LABELS engine server SELECT ${folder} --ignore=${published})
+  treadle_add_pytest(server_templates LABELS engine server network SELECT ${published})
 endif()

@@ -104,6 +104,13 @@ def test_a_stop_string_ends_the_text(server):
     assert (choice["message"]["content"], choice["finish_reason"]) == ("", "stop")
 
 
+@pytest.mark.parametrize("limits", [(2, 5), (5, 2)])
+def test_of_two_limits_the_lower_counts(server, limits):
+    body = dict(zip(["max_tokens", "max_completion_tokens"], limits, strict=True))
+    answer = server.post("/v1/chat/completions", messages=CHAT, ignore_eos=True, **body)
+    assert answer["usage"]["completion_tokens"] == 2
+
+
 def test_a_response_is_the_chat(server, client, llama, expected):
     whole = client.responses.create(model=llama, input="Hello", max_output_tokens=12)
     Response.model_validate(whole.to_dict())
@@ -158,6 +165,7 @@ def test_only_loaded_models_have_names(client, llama, embedder, reranker, long_l
         client.chat.completions.create(model=embedder, messages=CHAT)
 
 
+MISPLACED = {"type": "json_object", "schema": {"type": "array"}}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
@@ -175,6 +183,9 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("chat/completions", dict(messages=IMAGE), "image_url"),
         ("chat/completions", dict(messages=[]), "messages"),
         ("chat/completions", dict(messages=[{"role": "<|end|>", "content": ""}]), "role"),
+        ("chat/completions", dict(messages=CHAT, tool_choice="any"), "none, auto, required"),
+        ("chat/completions", dict(messages=CHAT, response_format=MISPLACED), "format.schema"),
+        ("completions", dict(prompt=["a"] * 2000, stop_token_ids=[1] * 20_000), "each of 2000"),
         ("completions", dict(prompt="a" * 600), "context_length_exceeded"),
         ("completions", dict(prompt="a", suffix="b"), "suffix"),
         ("completions", dict(prompt="a", echo=True, logprobs=1), "echo"),
@@ -182,6 +193,10 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("completions", dict(prompt=[99999]), "99999"),
         ("responses", dict(input="a", previous_response_id="r"), "previous_response_id"),
         ("responses", dict(input="a", background=True), "background"),
+        ("responses", dict(input="a", text={"format": MISPLACED}), "format.schema"),
+        ("responses", dict(input="a", max_output_tokens=1, max_tokens=2), "max_tokens"),
+        ("embeddings", dict(input=[{"text": "a", "image": "b"}]), "image"),
+        ("rerank", dict(query="a" * 40_000, documents=["b"] * 2000, truncate=True), "each of 2000"),
         ("embeddings", dict(input="a", dimensions=3), "dimensions"),
         ("embeddings", dict(input=[1, 2]), "input[0]"),
         ("rerank", dict(query="a", documents=[]), "documents"),

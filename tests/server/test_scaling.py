@@ -28,6 +28,10 @@ def test_the_stages_add_columns(llama, embedder):
     assert rows["finish_reason"] == ["stop", "error"] * 2 and "context" in rows["error"][1]
     with pytest.raises(ValueError, match="temperature"):
         stages.Generate(llama, model_options=cpu, temperature=-1)
+    with pytest.raises(ValueError, match="n must be 1"):
+        stages.Generate(llama, model_options=cpu, n=2)
+    stuck = stages.Generate(llama, model_options=cpu, regex="a", logit_bias={64: -1e30})
+    assert "ban all" in stuck({"prompt": ["a"]})["error"][0]
     rows = stages.Embed(embedder, model_options=cpu)({"text": np.array(["a", "b"])})
     expected = stages.Model(embedder, **cpu).embed(["a", "b"])
     np.testing.assert_array_equal(rows["embedding"], expected)

@@ -1,14 +1,10 @@
 """Published models' chat templates, which the TRL package collects, against transformers."""
 
-import subprocess
-import sys
-import zipfile
-
 import pytest
-from template_oracle import BUILD, ask, differences
+from published_templates import published_templates
+from template_oracle import ask, differences
 from transformers import AutoTokenizer
 
-TRL_VERSION = "1.20.0"
 REQUIRED = ["llama3", "llama3_1", "llama3_2", "qwen2_5", "qwen3", "mistral", "smollm2"]
 
 
@@ -68,13 +64,7 @@ CHATS = [
 
 @pytest.fixture(scope="module")
 def templates():
-    folder = BUILD / "tests/downloads"
-    wheel = folder / f"trl-{TRL_VERSION}-py3-none-any.whl"
-    if not wheel.exists():
-        download = ["pip", "download", "--no-deps", "--only-binary=:all:", f"trl=={TRL_VERSION}"]
-        subprocess.run([sys.executable, "-m", *download, "--dest", folder], check=True)
-    files = zipfile.Path(wheel, "trl/chat_templates/").iterdir()
-    return {f.stem: f.read_bytes().decode() for f in files if f.suffix == ".jinja"}
+    return published_templates()
 
 
 def test_every_template_gives_transformers_text(templates):

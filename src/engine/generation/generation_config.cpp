@@ -308,6 +308,8 @@ Stops GenerationConfig::stops(const GenerateOptions& options, std::int64_t vocab
     stops.tokens.insert(stops.tokens.end(), end_tokens_.begin(), end_tokens_.end());
   }
   std::ranges::sort(stops.tokens);
+  // Each completion gets a copy.
+  stops.tokens.erase(std::ranges::unique(stops.tokens).begin(), stops.tokens.end());
   return stops;
 }
 

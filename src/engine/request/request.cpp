@@ -157,6 +157,13 @@ void logprobs(const Json& value, GenerateRequest& request) {
   }
 }
 
+/// max_tokens is read after its other name. Where both are given, the lower limit keeps to both.
+void apply_both_limits(const Json& object, GenerateOptions& options) {
+  if (const auto limit = object.find("max_completion_tokens")) {
+    options.max_tokens = std::min(options.max_tokens, limit->as_int());
+  }
+}
+
 void json_schema(const Json& value, GenerateRequest& request) {
   request.options.json_schema = value.is_string() ? std::string(value.as_string()) : value.dump();
 }
@@ -167,6 +174,11 @@ void structure(const Json& value, GenerateRequest& request) {
 
 void response_format(const Json& value, GenerateRequest& request) {
   const Json type = value.at("type");
+  for (const Json& member : value.members()) {
+    if (!member.is_null() && member.key() != "type" && member.key() != type.as_string()) {
+      request.ignored_fields.push_back(fmt::format("response_format.{}", member.key()));
+    }
+  }
   if (type.as_string() == "text") {
     return;
   }
@@ -279,6 +291,7 @@ void read_request(std::string_view json, GenerateRequest& request) {
   }
   drop_replaced_constraint(record, request.options);
   read_fields<GenerateRequest>(record, kGenerateFields, request);
+  apply_both_limits(record, request.options);
   if ((request.text || request.tokens) == request.messages_json.has_value()) {
     fail_invalid(R"(the object must have either "prompt" or "messages")");
   }
