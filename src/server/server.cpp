@@ -3,13 +3,13 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <utility>
 
 #include "core/embedded_file.h"
 #include "core/fail.h"
 #include "server/access.h"
 #include "server/endpoints.h"
+#include "text/percent.h"
 
 namespace treadle {
 std::span<const EmbeddedFile> chat_page_files();
@@ -62,19 +62,6 @@ std::string_view name_of(ModelKind kind) {
   return kind == ModelKind::generator  ? "generator"
          : kind == ModelKind::embedder ? "embedder"
                                        : "reranker";
-}
-
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (std::size_t index = 0; index < text.size(); ++index) {
-    auto byte = static_cast<unsigned char>(text[index]);
-    if (byte == '%' && index + 2 < text.size()) {
-      std::from_chars(&text[index + 1], &text[index + 2] + 1, byte, 16);
-      index += 2;
-    }
-    decoded += static_cast<char>(byte);
-  }
-  return decoded;
 }
 
 HttpPart page_file(std::string_view path) {

@@ -85,6 +85,12 @@ def test_a_generous_length_costs_nothing_to_compile(probe):
     assert probe(["a <b>", "</a>"], structure=bare)["accepts"] == [True, False]
 
 
+def test_a_reference_is_unescaped(probe):
+    for name, escaped in [("a b", "a%20b"), ("5%zz", "5%zz"), ("a/%", "a~1%")]:
+        schema = {"$ref": f"#/$defs/{escaped}", "$defs": {name: {"const": 1}}}
+        assert probe(["1", "2"], json_schema=schema)["accepts"] == [True, False]
+
+
 def test_any_json(probe):
     value = {"a": [1, -2.5e-30, {"": None}], "é\n": [[], {}, True]}
     good = [json.dumps(value, indent=indent) for indent in [None, 2, "\t"]]

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/fail.h"
+#include "text/percent.h"
 
 namespace treadle::engine::grammar {
 namespace {
@@ -80,15 +81,7 @@ bool read_scalar(const Json& keyword, Schema& schema) {
 
 /// Undoes the escapes of a URI's fragment, and then splits and undoes those of a JSON pointer.
 std::vector<std::string> steps_of(std::string_view fragment) {
-  std::string pointer;
-  for (std::size_t index = 0; index < fragment.size(); ++index) {
-    auto byte = static_cast<unsigned char>(fragment[index]);
-    if (byte == '%' && index + 2 < fragment.size()) {
-      std::from_chars(&fragment[index + 1], &fragment[index + 2] + 1, byte, 16);
-      index += 2;
-    }
-    pointer += static_cast<char>(byte);
-  }
+  const std::string pointer = percent_decoded(fragment);
   std::vector<std::string> steps;
   for (std::size_t index = 0; index < pointer.size(); ++index) {
     if (pointer[index] == '/') {
