@@ -49,17 +49,20 @@ def test_layout_adds_up_to_the_published_files(model):
 
 
 @pytest.mark.parametrize("model", CONFIGS)
-def test_published_config_calls_for_the_published_parameters(model, tmp_path):
+def test_published_config_calls_for_the_published_weights(model, tmp_path):
     config = CONFIGS[model]
     write_files(tmp_path, PIPELINES.get(model, {}) | {"config.json": config})
     info = treadle.Model.inspect(tmp_path, device="cpu")
+    read = read_part(model, config)
     parameters = sum(
         math.prod(shape) * (2 if name.endswith("_blocks") else 1)
-        for name, (_, shape) in read_part(model, config).items()
+        for name, (_, shape) in read.items()
         if not name.endswith(("_scales", "_scale_inv"))
     )
-    # The reranker's two answers are rows of its table.
     assert info.parameters == parameters
+    # An FP8 block's scale is held once for each of its rows.
+    slack = 0.04 if info.quantization == "fp8_block" else 0.001
+    assert info.weight_bytes == pytest.approx(data_bytes(read), slack)
     kind = "generator" if model in DECODERS else "embedder" if model in EMBEDDERS else "reranker"
     assert info.kind == kind
 
@@ -67,7 +70,9 @@ def test_published_config_calls_for_the_published_parameters(model, tmp_path):
 @pytest.mark.parametrize("model", DECODERS)
 def test_decoder_in_its_published_layout_equals_transformers(model):
     folder, ids = small(model, {}), IDS[:70]
-    assert_logits_equal(load(folder / "published").logits(ids), strict_logits(folder / "plain", ids))
+    assert_logits_equal(
+        load(folder / "published").logits(ids), strict_logits(folder / "plain", ids)
+    )
 
 
 @pytest.mark.parametrize("model", EMBEDDERS)
@@ -83,7 +88,9 @@ def test_embedder_in_its_published_layout_equals_sentence_transformers(model):
 
 def test_reranker_in_its_published_layout_equals_sentence_transformers():
     answers = {"1_LogitScore/config.json": dict(true_token_id=96, false_token_id=21)}
-    folder = small(RERANKER, PIPELINES[RERANKER] | answers | {"chat_template.jinja": RERANKER_TEMPLATE})
+    folder = small(
+        RERANKER, PIPELINES[RERANKER] | answers | {"chat_template.jinja": RERANKER_TEMPLATE}
+    )
     actual = load(folder / "published").rerank("what is it?", TEXTS)
     expected = float32_scores(folder / "plain", "what is it?", TEXTS)
     np.testing.assert_allclose(actual, expected, atol=1e-5)

@@ -76,7 +76,8 @@ DType read_stored_type(const Json& config) {
   if (const auto text = config.find("text_config"); text && name.empty()) {
     return read_stored_type(*text);
   }
-  if (name == "bfloat16") {
+  // gpt-oss is published in BF16, with a config that names no type.
+  if (name == "bfloat16" || (name.empty() && config.string_or("model_type", "") == "gpt_oss")) {
     return DType::bf16;
   }
   return name == "float16" ? DType::f16 : DType::f32;
