@@ -205,6 +205,7 @@ def test_a_pydantic_model(probe):
         (pydantic.IPvAnyAddress, "::1"),
         (ipaddress.IPv4Address, "192.0.2.255"),
         (ipaddress.IPv6Address, "2001:db8::1"),
+        (pydantic.HttpUrl, "http://example.com:8080/a"),
         (pydantic.AnyUrl, "https://example.com/a%20b?c=d#e"),
     ],
 )

@@ -11,6 +11,8 @@ namespace {
 
 constexpr std::string_view kNumberAlphabet = "-.0123456789";
 constexpr std::int32_t kMaxDivisor = 1000;
+/// This maxLength is all that tells Pydantic's HttpUrl, which takes no other schemes, from any URI.
+constexpr std::int32_t kLongestHttpUrl = 2083;
 
 // The limits on digits keep a model from writing a number without end. Numbers with bounds have no
 // exponent and no negative zero, so that their digits alone decide their order.
@@ -20,7 +22,8 @@ constexpr std::string_view kPlainNumber = R"(^(?!-0(\.0*)?$)-?(0|[1-9]\d{0,19})(
 
 /// Each describes the usual part of its format, and nothing outside it. Empty for a format that
 /// only says how a string is used.
-std::optional<std::string> pattern_of_format(std::string_view name) {
+std::optional<std::string> pattern_of_format(std::string_view name, std::int32_t longest) {
+  const std::string scheme = longest == kLongestHttpUrl ? "https?" : "[a-z][a-z0-9+]{1,15}";
   const std::string leap = "(0[48]|[2468][048]|[13579][26])";
   const std::string date = R"((([1-9]\d{3})-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8]))"
                            R"(|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|([1-9]\d)" +
@@ -55,8 +58,8 @@ std::optional<std::string> pattern_of_format(std::string_view name) {
       {"hostname", host + "|" + label},
       {"ipv4", ipv4},
       {"ipv6", ipv6},
-      {"uri", "[a-z][a-z0-9+]{1,15}://(" + host + "|localhost)(:[1-9]\\d{0,3})?(/" + in_path +
-                  R"(*)?(\?)" + in_path + "*)?(#" + in_path + "*)?"},
+      {"uri", scheme + "://(" + host + "|localhost)(:[1-9]\\d{0,3})?(/" + in_path + R"(*)?(\?)" +
+                  in_path + "*)?(#" + in_path + "*)?"},
       {"uuid", uuid("[0-9a-fA-F]", "[0-9a-fA-F]")},
       {"ipvanyaddress", ipv4 + "|" + ipv6},
       {"base64", "([a-zA-Z0-9+/]{4})*([a-zA-Z0-9+/]{2}(==|[a-zA-Z0-9+/]=))?"},
@@ -173,7 +176,8 @@ const Dfa* Scalars::format_of(const Schema& schema) {
     return nullptr;
   }
   budget_.spend(500);
-  const std::optional<std::string> pattern = pattern_of_format(schema.format->as_string());
+  const std::optional<std::string> pattern =
+      pattern_of_format(schema.format->as_string(), schema.length.most);
   // Zod gives its own formats names, and spells each out as a pattern too.
   if (!pattern && !schema.pattern) {
     schema.format->reject(fmt::format("is {}, which is not enforced", schema.format->dump()));
