@@ -51,6 +51,9 @@ Profile Profile::choose(const DeviceInfo& device, const ModelOptions& options) {
   check_size("max_batch", options.max_batch, 4096);
   check_size("max_step_tokens", options.max_step_tokens, 1 << 20);
   check_size("max_drafts", options.max_drafts, 63);
+  if (options.max_drafts > 0 && options.draft.empty()) {
+    fail_invalid("max_drafts has no effect without draft, which says where drafts come from");
+  }
 
   Profile profile = device.kind == DeviceKind::cpu ? host() : accelerator();
   profile.batch_invariant = options.batch_invariant;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "core/fail.h"
 #include "server/replies.h"
 
 namespace treadle::server {
@@ -28,6 +29,25 @@ std::string without_port(std::string_view host) {
 }
 
 }  // namespace
+
+void check_allowed_sites(const ServerOptions& options) {
+  for (const std::string& host : options.allowed_hosts) {
+    if (host.find_first_of(":/") != std::string::npos && !is_ip_address(host)) {
+      fail_invalid("--allow-host takes a name without a scheme or port, but got {}",
+                   json_string(host));
+    }
+  }
+  for (const std::string& origin : options.allowed_origins) {
+    const std::size_t scheme = origin.find("://");
+    if (origin != "*" && origin != "null" &&
+        (scheme == std::string::npos || origin.find('/', scheme + 3) != std::string::npos)) {
+      fail_invalid(
+          "--allow-origin takes a scheme and a host without a path, as in "
+          "https://app.example, but got {}",
+          json_string(origin));
+    }
+  }
+}
 
 void check_site(const HttpRequest& request, const ServerOptions& options) {
   // Browsers always send a Host. No site can make an IP address its own name.

@@ -9,6 +9,9 @@
 
 namespace treadle::server {
 
+/// Fails for an allowed host or origin that no request could match.
+void check_allowed_sites(const ServerOptions& options);
+
 /// Refuses what another site's page could send: directly, or by pointing its own name at this
 /// machine. Like check_key(), it throws an ApiError.
 void check_site(const HttpRequest& request, const ServerOptions& options);

@@ -271,6 +271,7 @@ void QueuePlaces::hold(std::int64_t count) {
 
 void serve(const ServerOptions& options, const std::function<std::vector<NamedModel>()>& load,
            const std::function<void(std::string_view)>& note) {
+  check_allowed_sites(options);
   HttpServer http(options.host, static_cast<int>(options.port),
                   {.body_bytes = static_cast<std::size_t>(options.max_body_bytes),
                    .connections = static_cast<std::size_t>(options.max_connections),

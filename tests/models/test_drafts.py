@@ -130,6 +130,8 @@ def test_what_cannot_draft_is_refused(llama, editable):
             treadle.Model(llama, "cpu", draft=draft)
     with pytest.raises(ValueError, match="max_drafts"):
         treadle.Model(llama, "cpu", draft="lookup", max_drafts=64)
+    with pytest.raises(ValueError, match="without draft"):
+        treadle.Model(llama, "cpu", max_drafts=3)
 
 
 def test_the_command_takes_both_kinds(llama):

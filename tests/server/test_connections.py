@@ -47,6 +47,15 @@ def test_a_key_and_allowed_sites(llama):
         assert server.notes + server.process.stderr.read() == ""
 
 
+def test_a_site_that_could_never_match_is_refused(llama):
+    for flag, site in [
+        ("--allow-host", "llm.example:8000"),
+        ("--allow-origin", "app.example"),
+        ("--allow-origin", "https://app.example/"),
+    ]:
+        assert site in run("serve", llama, "--port", "0", flag, site, status=1).stderr
+
+
 def test_an_open_address_without_a_key_is_warned_of(tmp_path):
     # The model is missing, so the command ends before it listens.
     arguments = ["serve", str(tmp_path), "--port", "0"]
