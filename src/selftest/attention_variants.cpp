@@ -152,6 +152,12 @@ void add_pools(Suite& suite) {
       suite, "fp8",
       {.dtype = DType::f16, .pool_dtype = DType::e4m3, .scales = Sharing::by_all, .sinks = true});
   add_paged(suite, "fp8", {.dtype = DType::f32, .head_dim = 40, .pool_dtype = DType::e4m3});
+  // Heads of half a line, which Hopper reads in pairs, with a row tile that is full or is not.
+  for (const int heads : {12, 32}) {
+    add_paged(
+        suite, "fp8/paired_heads",
+        {.heads = heads, .kv_heads = 4, .pool_dtype = DType::e4m3, .scales = Sharing::by_each});
+  }
   // Queries far outside f16's range, which CUDA's decode kernel multiplies in.
   add_paged(suite, "fp8/huge_queries",
             {.scale = 1e-13F, .pool_dtype = DType::e4m3, .q_deviation = 1e12F});
@@ -207,6 +213,13 @@ void add_shared_prefixes(Suite& suite) {
   narrow.pool_dtype = DType::e4m3;
   narrow.alibi = Sharing::by_each;
   add(suite, "shared_prefixes/fp8", narrow, lengths);
+  for (const int head_dim : {72, 256}) {
+    AttentionProblem other = problem;
+    other.dtype = DType::f16;
+    other.head_dim = head_dim;
+    other.heads = other.kv_heads;
+    add(suite, "shared_prefixes", other, Lengths(head_dim > 128 ? 5 : 70, {1, 700}));
+  }
   AttentionProblem mixed = problem;
   mixed.form = Form::ragged;
   mixed.page_size = 12;

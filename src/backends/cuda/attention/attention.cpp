@@ -26,7 +26,7 @@ bool is_scale_foldable(const AttentionSpec& spec) {
 }
 
 Constants shared_constants(const AttentionSpec& spec, const AttentionConfig& config,
-                           bool bias_pairs) {
+                           bool bias_pairs, bool paired_heads = false) {
   const ScoreModifiers& scores = spec.scores;
   return Constants()
       .set("Element", spec.dtype)
@@ -35,6 +35,7 @@ Constants shared_constants(const AttentionSpec& spec, const AttentionConfig& con
       .set("KvElement", spec.kv_format.dtype)
       .set("SharedKvElement", shared_kv_dtype(spec))
       .set("kAligned", config.aligned)
+      .set("kPairedHeads", paired_heads)
       .set("kPaged", spec.keys == AttentionSpec::Keys::paged)
       .set("kWholeRuns", spec.page_size % 16 == 0)
       .set("kPoolList", spec.kv.size() > 1)
@@ -79,7 +80,9 @@ class AttentionKernel final : public Kernel {
       stages_.push_back(make_prefix_stage(device, spec, *config.prefix, constants));
     }
     if (config.decode) {
-      stages_.push_back(make_decode_stage(device, spec, *config.decode, constants));
+      stages_.push_back(
+          make_decode_stage(device, spec, *config.decode,
+                            shared_constants(spec, config, false, config.decode->paired_heads)));
     }
     if (spec.scores.relative_bias && (config.portable || config.hopper || config.wide)) {
       stages_.push_back(make_bias_pairs_stage(device, spec));

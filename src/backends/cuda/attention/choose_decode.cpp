@@ -147,8 +147,8 @@ int invariant_shared_bytes(const AttentionSpec& spec, const DecodeConfig& config
   return layout.bytes(partial_bytes(spec, config)) + 2 * partial_bytes(spec, config);
 }
 
-/// Every run of a split sequence needs a slot, and every graph has a workspace of its own. So there
-/// are fewer than the bounds allow: on an H100, for 128k keys of a model like Llama-3.1-8B.
+/// Every run of a split sequence needs a slot. There are fewer than the bounds allow: on an H100,
+/// for 128k keys of a model like Llama-3.1-8B.
 int invariant_slots(const AttentionSpec& spec, const GpuInfo& gpu, std::int64_t groups,
                     const DecodeConfig& config) {
   constexpr std::int64_t kBytesPerMultiprocessor = 288 * 1024;
@@ -187,6 +187,37 @@ DecodeConfig choose_invariant_decode(const AttentionSpec& spec, const GpuInfo& g
   return config;
 }
 
+/// Later GPUs have TMA too, but there these copies link a driver call that reserves much memory,
+/// and maps that reach past their tensors can fault.
+bool allows_bulk_copies(const AttentionSpec& spec, const GpuInfo& gpu) {
+  return gpu.has_wgmma() && is_aligned(spec) && spec.dtype != DType::f32 &&
+         spec.page_size % 16 == 0 && !gathers(spec) && spec.forced().text("family") != "portable";
+}
+
+/// Whether two K/V heads fill a line between them, and their queries fit one row tile.
+bool can_pair_heads(const AttentionSpec& spec, int q_len) {
+  const auto is_half_line = [&](int width, const HeadsLayout& layout) {
+    return 2 * width == kLineBytes && layout.head_stride == width;
+  };
+  return spec.kv_format.dtype == DType::e4m3 && spec.kv.size() == 1 && spec.kv_heads % 2 == 0 &&
+         is_half_line(spec.head_dim, spec.kv.front().k) &&
+         is_half_line(spec.value_dim, spec.kv.front().v) &&
+         q_len * std::int64_t{head_ratio(spec)} <= kDecodeRows / 2;
+}
+
+DecodeConfig size_decode(const AttentionSpec& spec, const GpuInfo& gpu, int q_len) {
+  DecodeConfig config;
+  const std::int64_t groups = size_row_tiles(spec, q_len, config);
+  // A block pauses between sequences. Where it has several, a second block fills those pauses.
+  const int blocks =
+      spec.forced().integer_or("blocks", spec.batch * groups > gpu.multiprocessors ? 2 : 1);
+  require(blocks >= 1 && blocks <= 8, "blocks");
+  choose_decode_buffers(spec, gpu, blocks, config);
+  choose_partitions(spec, gpu, groups, config);
+  choose_merge(spec, config);
+  return config;
+}
+
 }  // namespace
 
 bool decode_fits(const AttentionSpec& spec, const GpuInfo& gpu) {
@@ -219,24 +250,22 @@ DecodeConfig choose_decode(const AttentionSpec& spec, const GpuInfo& gpu, int q_
     return choose_invariant_decode(spec, gpu, q_len);
   }
   const ForcedConfig& forced = spec.forced();
-  DecodeConfig config;
-  const std::int64_t groups = size_row_tiles(spec, q_len, config);
-  // A block pauses between sequences. Where it has several, a second block fills those pauses.
-  const int blocks = forced.integer_or("blocks", spec.batch * groups > gpu.multiprocessors ? 2 : 1);
-  require(blocks >= 1 && blocks <= 8, "blocks");
-  choose_decode_buffers(spec, gpu, blocks, config);
-  choose_partitions(spec, gpu, groups, config);
-  choose_merge(spec, config);
-  // TMA is slow to pad a head that does not fill its last box. Later GPUs have it too, but there
-  // these copies link a driver call that reserves much memory, and maps that reach past their
-  // tensors can fault.
+  if (allows_bulk_copies(spec, gpu) && can_pair_heads(spec, q_len) &&
+      forced.integer_or("bulk_copies", 1) != 0) {
+    // A row takes a whole line of shared memory either way.
+    AttentionSpec paired = spec;
+    paired.kv_heads /= 2;
+    DecodeConfig config = size_decode(paired, gpu, q_len);
+    config.paired_heads = config.bulk_copies = true;
+    return config;
+  }
+  DecodeConfig config = size_decode(spec, gpu, q_len);
+  // TMA is slow to pad a head that does not fill its last box.
   const std::int64_t line_elements = kLineBytes / size_of(spec.kv_format.dtype);
   const bool fills_boxes =
       spec.head_dim % line_elements == 0 && spec.value_dim % line_elements == 0;
-  config.bulk_copies = gpu.has_wgmma() && is_aligned(spec) && spec.dtype != DType::f32 &&
-                       forced.integer_or("bulk_copies", fills_boxes ? 1 : 0) != 0 &&
-                       spec.page_size % 16 == 0 && !gathers(spec) &&
-                       forced.text("family") != "portable";
+  config.bulk_copies =
+      allows_bulk_copies(spec, gpu) && forced.integer_or("bulk_copies", fills_boxes ? 1 : 0) != 0;
   return config;
 }
 

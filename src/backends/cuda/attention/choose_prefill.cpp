@@ -318,6 +318,10 @@ std::optional<PrefixConfig> choose_prefix(const AttentionSpec& spec, const GpuIn
   if (config.most_sequences < 2) {
     return std::nullopt;
   }
+  config.wgmma = gpu.has_wgmma() && is_aligned(spec) && spec.dtype != DType::f32 &&
+                 spec.kv_format.dtype == spec.dtype && spec.value_dim <= kWidestSlice &&
+                 config.portable.warps == 4 && spec.forced().text("family") != "portable" &&
+                 spec.forced().integer_or("wgmma", 1) != 0;
   config.wanted_works = spec.forced().integer_or(
       "prefix_works", std::max(2 * gpu.multiprocessors / spec.kv_heads, 1));
   require(config.wanted_works >= 1 && config.wanted_works <= 4096, "prefix_works");

@@ -35,6 +35,7 @@ struct DecodeConfig {
   int tile_rows = kDecodeRows;
   int run_keys = kRunKeys;
   bool bulk_copies = false;
+  bool paired_heads = false;  ///< The sizes below then count each two K/V heads as one.
   bool separate_merge = false;
   int warps = 0;
   int stages = 0;
@@ -63,6 +64,7 @@ struct PortableConfig {
 
 struct PrefixConfig {
   PortableConfig portable;  ///< Without its tile and blocks.
+  bool wgmma = false;
   int most_sequences = 0;
   int wanted_works = 0;
   int most_works = 0;

@@ -8,6 +8,14 @@
 namespace treadle::backend::cuda {
 namespace {
 
+AttentionProblem with_paired_heads(AttentionProblem problem) {
+  problem.kv_heads /= 2;
+  problem.heads_per_kv_head = Divisor::of(2 * problem.heads_per_kv_head.value);
+  problem.kv.k.head_stride *= 2;
+  problem.kv.v.head_stride *= 2;
+  return problem;
+}
+
 class DecodeStage final : public AttentionStage {
  public:
   DecodeStage(CudaDevice& device, const AttentionSpec& spec, const DecodeConfig& config,
@@ -17,8 +25,8 @@ class DecodeStage final : public AttentionStage {
         head_dim_(spec.head_dim),
         value_dim_(spec.value_dim),
         partials_bytes_((spec.batch_invariant() ? config.slots : 2 * config.partitions) *
-                        (config.blocks / config.partitions) * config.partial_rows *
-                        partial_row_floats(spec.value_dim) * size_of(DType::f32)) {
+                        row_groups() * config.partial_rows * partial_row_floats(spec.value_dim) *
+                        size_of(DType::f32)) {
     if (config.separate_merge) {
       compile_merge(device, spec, constants);
     }
@@ -66,10 +74,10 @@ class DecodeStage final : public AttentionStage {
   void launch(Launcher& launcher, const Arguments& /*arguments*/, std::byte* workspace,
               AttentionProblem& problem) const override {
     DecodeAttentionParams params{
-        .problem = problem,
+        .problem = config_.paired_heads ? with_paired_heads(problem) : problem,
         .partials = reinterpret_cast<float*>(workspace),
         .arrivals = launcher.counters(),
-        .row_groups = Divisor::of(problem.kv_heads * config_.row_tiles),
+        .row_groups = Divisor::of(row_groups()),
         .row_tiles = Divisor::of(config_.row_tiles),
         .partial_rows = config_.partial_rows,
         .partitions = config_.partitions,
@@ -82,8 +90,10 @@ class DecodeStage final : public AttentionStage {
     };
     if (config_.bulk_copies) {
       const int box_keys = config_.wide ? config_.wide->box_keys : kRunKeys;
-      params.k_map = encode_kv_map(dtype_, head_dim_, problem, false, box_keys);
-      params.v_map = encode_kv_map(dtype_, value_dim_, problem, true, box_keys);
+      params.k_map =
+          encode_kv_map(dtype_, heads_in_row() * head_dim_, params.problem, false, box_keys);
+      params.v_map =
+          encode_kv_map(dtype_, heads_in_row() * value_dim_, params.problem, true, box_keys);
     }
     if (merge_ != nullptr) {
       params.split_sequences = reinterpret_cast<SplitSequence*>(workspace + partials_bytes_);
@@ -96,6 +106,9 @@ class DecodeStage final : public AttentionStage {
   }
 
  private:
+  int heads_in_row() const { return config_.paired_heads ? 2 : 1; }
+  int row_groups() const { return static_cast<int>(config_.blocks / config_.partitions); }
+
   void compile_merge(CudaDevice& device, const AttentionSpec& spec, const Constants& constants) {
     if (config_.wide) {
       merge_ = &device.compile("attention/hopper_wide_merge.cu", "attention_wide_merge", constants);
@@ -107,7 +120,7 @@ class DecodeStage final : public AttentionStage {
       merge_shape_ = {{config_.blocks, config_.partial_rows}, {round_up(spec.value_dim, 32)}};
     } else {
       merge_ = &device.compile("attention/decode_merge.cu", "attention_decode_merge", constants);
-      merge_shape_ = {{spec.batch * spec.kv_heads * config_.row_tiles, config_.partial_rows,
+      merge_shape_ = {{spec.batch * row_groups(), config_.partial_rows,
                        ceil_div(spec.value_dim, DecodeMergeShape::kColumns)},
                       {DecodeMergeShape::kThreads}};
     }

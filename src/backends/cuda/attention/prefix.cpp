@@ -15,7 +15,7 @@ class PrefixStage final : public AttentionStage {
         attend_(device.compile("attention/prefix.cu", "attention_prefix", constants)),
         config_(config),
         batch_(spec.batch),
-        blocks_(std::int64_t{config.most_works} * spec.kv_heads),
+        grid_{spec.kv_heads, config.wanted_works},
         partials_bytes_(config.slots * spec.heads * partial_row_floats(spec.value_dim) *
                         size_of(DType::f32)) {}
 
@@ -26,11 +26,9 @@ class PrefixStage final : public AttentionStage {
 
   void describe(std::vector<Launch>& launches) const override {
     launches.push_back({plan_.name(), "", {batch_, 1, 1}, ""});
-    launches.push_back({attend_.name(),
-                        "",
-                        {blocks_, 1, 1},
-                        fmt::format("row_tiles={},prefix_works={}", config_.portable.row_tiles,
-                                    config_.wanted_works)});
+    launches.push_back({attend_.name(), "", grid_.to_array(),
+                        fmt::format("wgmma={:d},row_tiles={},prefix_works={}", config_.wgmma,
+                                    config_.portable.row_tiles, config_.wanted_works)});
   }
 
   void launch(Launcher& launcher, const Arguments& /*arguments*/, std::byte* workspace,
@@ -48,8 +46,8 @@ class PrefixStage final : public AttentionStage {
                               .wanted_works = config_.wanted_works,
                               .most_sequences = config_.most_sequences};
     launcher.launch(plan_, {{batch_}, {PrefixParams::kPlanThreads}}, params);
-    launcher.launch(
-        attend_, {{blocks_}, {32 * config_.portable.warps}, config_.portable.shared_bytes}, params);
+    launcher.launch(attend_, {grid_, {32 * config_.portable.warps}, config_.portable.shared_bytes},
+                    params);
   }
 
  private:
@@ -57,7 +55,7 @@ class PrefixStage final : public AttentionStage {
   const Function& attend_;
   PrefixConfig config_;
   std::int64_t batch_;
-  std::int64_t blocks_;
+  Dim3 grid_;
   std::int64_t partials_bytes_;
 };
 
@@ -66,6 +64,9 @@ class PrefixStage final : public AttentionStage {
 StagePtr make_prefix_stage(CudaDevice& device, const AttentionSpec& spec,
                            const PrefixConfig& config, Constants constants) {
   add_constants(config.portable, constants);
+  if (config.wgmma) {
+    constants.define("TREADLE_BY_WARPGROUP", "");
+  }
   return std::make_unique<PrefixStage>(device, spec, config, constants);
 }
 

@@ -102,4 +102,37 @@ __device__ __forceinline__ void mma(float (&d)[4], const unsigned (&a)[4], unsig
 
 #undef TREADLE_MMA
 
+/// A fragment of f32 values, each the sum of two TF32 numbers to within its last bit. An infinity
+/// gives NaN.
+template <int kCount>
+struct Tf32Parts {
+  unsigned high[kCount];
+  unsigned low[kCount];
+
+  __device__ __forceinline__ void set(int index, float value) {
+    high[index] = (__float_as_uint(value) + 0x1000U) & 0xffffe000U;
+    low[index] = __float_as_uint(value - __uint_as_float(high[index]));
+  }
+
+  __device__ __forceinline__ void load(unsigned address) {
+    unsigned bits[kCount];
+    load_matrices(bits, address);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      set(i, __uint_as_float(bits[i]));
+    }
+  }
+};
+
+/// Adds a * b, whose fragment starts at `first`, to `large` + `small`. Tensor cores truncate their
+/// sums, so the small terms would add error if they went to the large one.
+template <int kCount>
+__device__ __forceinline__ void mma_in_parts(float (&large)[4], float (&small)[4],
+                                             const Tf32Parts<4>& a, const Tf32Parts<kCount>& b,
+                                             int first = 0) {
+  mma<float>(small, a.low, b.high[first], b.high[first + 1]);
+  mma<float>(large, a.high, b.high[first], b.high[first + 1]);
+  mma<float>(small, a.high, b.low[first], b.low[first + 1]);
+}
+
 }  // namespace treadle::backend::cuda

@@ -52,7 +52,13 @@ __device__ __forceinline__ void attend(const AttentionProblem& problem, const Wo
   RunAttention attention;
   attention.masks[0] = work.masks(problem, 0);
   attention.hold_queries(queries);
-  const float scale = score_scale(problem, work.kv_head);
+  const float scale = Config::kPairedHeads ? problem.scale : score_scale(problem, work.kv_head);
+  if constexpr (Config::kPairedHeads) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      attention.choose_head(problem, half, work.head(problem, 8 * half + lane / 4));
+    }
+  }
 
   bool poisoned = false;
 #pragma unroll 1

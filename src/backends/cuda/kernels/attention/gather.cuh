@@ -202,6 +202,23 @@ class KvRows {
     }
   }
 
+  /// Asks L2 for the same keys.
+  template <int kKeys>
+  __device__ __forceinline__ void prefetch(int first_key, const PageIds<kKeys>& pages) const {
+    constexpr int kRunKeys = PageIds<kKeys>::kRunKeys;
+    constexpr int kLineElements = kLineBytes / sizeof(KvElement);
+#pragma unroll
+    for (int run = 0; run < PageIds<kKeys>::kRuns; ++run) {
+      bool poisoned = false;
+      const KvElement* const row =
+          locate(first_key + run * kRunKeys + lane_index() % kRunKeys, pages.ids[run], poisoned);
+      for (int column = lane_index() / kRunKeys * kLineElements;
+           row != nullptr && column < Row::kDim; column += kWarpSize / kRunKeys * kLineElements) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
+      }
+    }
+  }
+
  private:
   __device__ __forceinline__ bool is_bad(int page_id) const {
     return Config::kPaged && static_cast<unsigned>(page_id) >= pages_;

@@ -179,7 +179,8 @@ class MathWarpgroup {
       span_start_ = next_.position;
     }
     next_ = {span_start_, notice.frees_keys()};
-    masks_ = masks_of_rows(params_.problem, notice.tile, tile_shape(), first_row_);
+    masks_ = masks_of_rows<!Config::kStagedOutput>(params_.problem, notice.tile, tile_shape(),
+                                                   first_row_);
     fetch_mask();
     return true;
   }

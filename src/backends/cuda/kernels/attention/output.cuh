@@ -85,6 +85,7 @@ __device__ __forceinline__ void store_rows(const AttentionProblem& problem, cons
 }
 
 /// The masks of the same rows.
+template <bool kPrefetchesSinks = true>
 __device__ __forceinline__ RowMasks masks_of_rows(const AttentionProblem& problem, const Tile& tile,
                                                   const TileShape& shape, int first_row) {
   RowMasks masks;
@@ -92,7 +93,9 @@ __device__ __forceinline__ RowMasks masks_of_rows(const AttentionProblem& proble
   for (int half = 0; half < 2; ++half) {
     const TileRow row(tile, shape, first_row + 8 * half + lane_index() / 4);
     masks.set(half, problem, tile.sequence, row.token, row.head);
-    prefetch_sink(problem, row.head);
+    if constexpr (kPrefetchesSinks) {
+      prefetch_sink(problem, row.head);
+    }
   }
   return masks;
 }

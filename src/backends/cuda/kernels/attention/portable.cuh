@@ -7,6 +7,9 @@
 #pragma once
 
 #include "attention/warp.cuh"
+#ifdef TREADLE_BY_WARPGROUP
+#include "attention/warpgroup.cuh"
+#endif
 
 namespace treadle::backend::cuda {
 
@@ -22,7 +25,11 @@ constexpr PortableLayout kLayout{kRowBytes, kWarps* kWarpRows, kKeys};
 /// Blocks of keys start at a multiple of this.
 constexpr int kKeyAlignment = kMaskForm == MaskForm::packed || Config::kInvariant ? kKeys : 16;
 
+#ifdef TREADLE_BY_WARPGROUP
+using Attention = WarpgroupAttention<kRowTiles, kKeys>;
+#else
 using Attention = WarpAttention<kRowTiles, kKeys>;
+#endif
 
 /// The whole block calls it. Lane r names the query of the warp's row r, or gives null.
 /// `masks_of(row_tile)` is asked once the first copies have started. Returns whether a page was
@@ -32,12 +39,11 @@ __device__ __forceinline__ bool attend_to_keys(const AttentionProblem& problem,
                                                const Sequence& sequence, int kv_head,
                                                KeyRange wanted, const Element* my_query,
                                                const MasksOf& masks_of, Attention& attention) {
-  extern __shared__ __align__(128) uint8_t shared_memory[];
+  extern __shared__ __align__(1024) uint8_t shared_memory[];
   const int warp = threadIdx.x / kWarpSize;
   const Attention::Keys keys{shared_address(shared_memory)};
   const Attention::Values values{keys.address + kLayout.values_offset()};
-  const auto queries = Attention::Queries{keys.address + kLayout.queries_offset()}.next(warp);
-  gather_rows<QueryRow, kWarpRows>(my_query, queries.for_copies());
+  const auto queries = Attention::gather_queries(keys.address + kLayout.queries_offset(), my_query);
 
   const KvRows<KeyRow> key_rows(problem, sequence, kv_head, wanted);
   const KvRows<ValueRow> value_rows(problem, sequence, kv_head, wanted);
@@ -61,6 +67,7 @@ __device__ __forceinline__ bool attend_to_keys(const AttentionProblem& problem,
 #pragma unroll 1
   for (int first_key = first_block; first_key < wanted.end; first_key += kKeys) {
     wait_for_copies<0>();
+    Attention::publish_copies();
     __syncthreads();
     start_copy(value_rows, values, first_key);
 #pragma unroll
@@ -71,9 +78,15 @@ __device__ __forceinline__ bool attend_to_keys(const AttentionProblem& problem,
     attention.score(queries, keys);
 
     wait_for_copies<0>();
+    Attention::publish_copies();
     __syncthreads();
     if (first_key + kKeys < wanted.end) {
       start_copy(key_rows, keys, first_key + kKeys);
+      // Few blocks share a prefix's values, so these come from memory, and the scores take less
+      // time.
+      if constexpr (Config::kSharedPrefixes) {
+        value_rows.prefetch(first_key + kKeys + my_keys, pages);
+      }
     }
     attention.weigh(problem, first_key, scale);
     attention.accumulate(values);

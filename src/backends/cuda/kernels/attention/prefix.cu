@@ -1,12 +1,15 @@
 // Attention of several decoding sequences over keys that they share, which are so read once.
 //
-// A block takes one K/V head of one work of attention/prefix_plan.cu. Its rows are the sequences'
-// heads. It leaves partial rows, which the decode kernel merges with those over each sequence's own
-// keys.
+// A block takes one K/V head of a work of attention/prefix_plan.cu at a time. Its rows are the
+// sequences' heads. It leaves partial rows, which the decode kernel merges with those over each
+// sequence's own keys.
 #include "attention/partials.cuh"
 #include "attention/portable.cuh"
 
 namespace treadle::backend::cuda {
+
+// attend_to_keys() then ends with a barrier, so the next work may reuse shared memory.
+static_assert(Config::kPaged);
 
 struct PrefixRow {
   int member;  ///< Among the work's sequences; a row that does not exist repeats the last.
@@ -20,16 +23,8 @@ struct PrefixRow {
         exists(row / problem.heads_per_kv_head < work.sequences) {}
 };
 
-extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
-    attention_prefix(const __grid_constant__ PrefixParams params) {
-  const AttentionProblem& problem = params.problem;
-  allow_next_kernel();
-  wait_for_previous_kernel();
-  const PrefixWork work = params.works[blockIdx.x / problem.kv_heads];
-  const int kv_head = blockIdx.x % problem.kv_heads;
-  if (work.sequences == 0) {
-    return;
-  }
+__device__ __forceinline__ void attend(const AttentionProblem& problem, const PrefixWork& work,
+                                       int kv_head) {
   const int first_row = threadIdx.x / kWarpSize * kWarpRows;
   const auto row_of_half = [&](int half) {
     return PrefixRow(problem, work, kv_head, first_row + 8 * half + lane_index() / 4);
@@ -62,6 +57,21 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
       store_partial(prefix_partial(problem, work.first_slot + row.member * work.splits, row.head),
                     attention.output[half / 2], half % 2, softmax);
     }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
+    attention_prefix(const __grid_constant__ PrefixParams params) {
+  const AttentionProblem& problem = params.problem;
+  allow_next_kernel();
+  wait_for_previous_kernel();
+#pragma unroll 1
+  for (int number = blockIdx.y; number < params.most_works; number += gridDim.y) {
+    const PrefixWork work = params.works[number];
+    if (work.sequences == 0) {
+      return;
+    }
+    attend(problem, work, blockIdx.x);
   }
 }
 

@@ -62,29 +62,55 @@ __device__ __forceinline__ int keys_shared_with_previous(const AttentionProblem&
 }
 
 /// A group grows for as long as the reads that it saves do not fall. It leaves out a sequence that
-/// has far more in common with the next. Returns the sum of the groups' keys.
+/// has far more in common with the next. A whole warp calls it, and each lane tries one sequence.
+__device__ __forceinline__ Group grow_group(const PrefixParams& params, const Plan& plan,
+                                            int first) {
+  const int most = min(params.problem.batch - first, params.most_sequences);
+  Group group{first, 1, kLongestSequence};
+  while (true) {
+    const int others = group.sequences + lane_index();
+    const bool exists = others < most;
+    const int common = exists ? plan.common_keys[first + others] : 0;
+    int with = min(group.keys, common);
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      with = min(with, __shfl_up_sync(kAllLanes, with, distance));
+    }
+    const int earlier = __shfl_up_sync(kAllLanes, with, 1);
+    const int without = lane_index() > 0 ? earlier : group.keys;
+    const bool joins = with >= kShortestSplit &&
+                       int64_t{others} * with >= int64_t{others - 1} * without &&
+                       plan.common_keys[first + others + 1] / 2 <= common;
+    if (const unsigned refused = __ballot_sync(kAllLanes, !joins); refused != 0) {
+      const int joined = __ffs(refused) - 1;
+      return {first, group.sequences + joined, __shfl_sync(kAllLanes, without, joined)};
+    }
+    group = {first, group.sequences + kWarpSize, __shfl_sync(kAllLanes, with, kWarpSize - 1)};
+  }
+}
+
+/// A whole warp calls it. Returns the sum of the groups' keys.
 __device__ __forceinline__ int64_t form_groups(const PrefixParams& params, Plan& plan) {
-  const int batch = params.problem.batch;
   int64_t total_keys = 0;
   int groups = 0;
-  for (int first = 0; first < batch;) {
-    int count = 1;
-    int keys = kLongestSequence;
-    for (; first + count < batch && count < params.most_sequences; ++count) {
-      const int fewer = min(keys, plan.common_keys[first + count]);
-      if (fewer < kShortestSplit || int64_t{count} * fewer < int64_t{count - 1} * keys ||
-          plan.common_keys[first + count + 1] / 2 > plan.common_keys[first + count]) {
-        break;
+  for (int first = 0; first < params.problem.batch;) {
+    if (plan.common_keys[first + 1] < kShortestSplit) {
+      ++first;
+      continue;
+    }
+    const Group group = grow_group(params, plan, first);
+    if (group.sequences > 1) {
+      if (lane_index() == 0) {
+        plan.groups[groups] = group;
       }
-      keys = fewer;
+      ++groups;
+      total_keys += group.keys;
     }
-    if (count > 1) {
-      plan.groups[groups++] = {first, count, keys};
-      total_keys += keys;
-    }
-    first += count;
+    first += group.sequences;
   }
-  plan.group_count = groups;
+  if (lane_index() == 0) {
+    plan.group_count = groups;
+  }
   return total_keys;
 }
 
@@ -143,8 +169,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     plan.common_keys[index] = index < batch ? __ldcg(params.common_keys + index) : 0;
   }
   __syncthreads();
-  if (threadIdx.x == 0) {
-    split_groups(params, form_groups(params, plan), plan);
+  if (threadIdx.x < kWarpSize) {
+    const int64_t total_keys = form_groups(params, plan);
+    if (threadIdx.x == 0) {
+      split_groups(params, total_keys, plan);
+    }
   }
   __syncthreads();
   for (int number = threadIdx.x / kWarpSize; number < plan.group_count;

@@ -38,9 +38,13 @@ struct RowFormat {
   static constexpr int kChunks = pad_head_dim(kDim) / kChunkElements;
 };
 
+/// Two neighbouring K/V heads that only fill a line together may be read as one row. The problem
+/// then counts such pairs as its K/V heads.
+constexpr int kHeadsInRow = Config::kPairedHeads ? 2 : 1;
+
 using QueryRow = RowFormat<Element, Element, kHeadDim>;
-using KeyRow = RowFormat<KvElement, SharedKvElement, kHeadDim>;
-using ValueRow = RowFormat<KvElement, SharedKvElement, kValueDim, true>;
+using KeyRow = RowFormat<KvElement, SharedKvElement, kHeadsInRow * kHeadDim>;
+using ValueRow = RowFormat<KvElement, SharedKvElement, kHeadsInRow * kValueDim, true>;
 constexpr RowBytes kRowBytes{QueryRow::kBytes, KeyRow::kBytes, ValueRow::kBytes};
 
 constexpr MaskForm kMaskForm{Config::kMaskForm};
@@ -61,6 +65,11 @@ __device__ __forceinline__ int operator/(int value, const Divisor& divisor) {
 
 __device__ __forceinline__ int operator%(int value, const Divisor& divisor) {
   return value - value / divisor * divisor.value;
+}
+
+/// As the caller counts them, with or without kPairedHeads.
+__device__ __forceinline__ int kv_head_of(const AttentionProblem& problem, int head) {
+  return kHeadsInRow * head / problem.heads_per_kv_head;
 }
 
 __device__ __forceinline__ unsigned shared_address(const void* pointer) {

@@ -56,17 +56,13 @@ struct RowSoftmax {
 
   __device__ __forceinline__ float normalizer(const AttentionProblem& problem, int head,
                                               float sink_score) const {
-    float factor = 1.0F;
     float total = sum;
     if constexpr (Config::kSinks) {
-      const RowSoftmax sink{sink_score * (kScaleFirst ? 1.0F : kLog2E), 1.0F};
-      const float higher = fmaxf(reference, sink.reference);
-      factor = factor_to(higher);
-      total = sum * factor + sink.factor_to(higher);
+      // Where this overflows, the result is rightly 0.
+      total += RowSoftmax{sink_score * (kScaleFirst ? 1.0F : kLog2E)}.factor_to(reference);
     }
-    factor = total == 0.0F ? 0.0F : __fdividef(factor, total);
-    return kScaledPools ? factor * problem.v_scale.of_head(head / problem.heads_per_kv_head)
-                        : factor;
+    const float factor = sum == 0.0F ? 0.0F : __fdividef(1.0F, total);
+    return kScaledPools ? factor * problem.v_scale.of_head(kv_head_of(problem, head)) : factor;
   }
 
   __device__ __forceinline__ float log_sum_exp(const AttentionProblem& problem, int head) const {

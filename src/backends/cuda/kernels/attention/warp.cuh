@@ -29,39 +29,6 @@ struct SharedRows {
   }
 };
 
-/// A fragment of f32 values, each the sum of two TF32 numbers to within its last bit. An infinity
-/// gives NaN.
-template <int kCount>
-struct Tf32Parts {
-  unsigned high[kCount];
-  unsigned low[kCount];
-
-  __device__ __forceinline__ void set(int index, float value) {
-    high[index] = (__float_as_uint(value) + 0x1000U) & 0xffffe000U;
-    low[index] = __float_as_uint(value - __uint_as_float(high[index]));
-  }
-
-  __device__ __forceinline__ void load(unsigned address) {
-    unsigned bits[kCount];
-    load_matrices(bits, address);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      set(i, __uint_as_float(bits[i]));
-    }
-  }
-};
-
-/// Adds a * b, whose fragment starts at `first`, to `large` + `small`. Tensor cores truncate their
-/// sums, so the small terms would add error if they went to the large one.
-template <int kCount>
-__device__ __forceinline__ void mma_in_parts(float (&large)[4], float (&small)[4],
-                                             const Tf32Parts<4>& a, const Tf32Parts<kCount>& b,
-                                             int first = 0) {
-  mma<float>(small, a.low, b.high[first], b.high[first + 1]);
-  mma<float>(large, a.high, b.high[first], b.high[first + 1]);
-  mma<float>(small, a.high, b.low[first], b.low[first + 1]);
-}
-
 /// kRowTiles tiles of 16 queries, against kKeys keys at a time.
 ///
 /// E4M3 becomes f16 in one instruction, and bf16 in four. So with such pools Operand, which the
@@ -77,6 +44,18 @@ class WarpAttention {
   OnlineSoftmax softmax[kRowTiles];
   float output[kRowTiles][kOutputValues] = {};
 
+  /// Starts to copy this warp's queries into the block's, which begin at `address`. Lane r names
+  /// row r, or gives null.
+  static __device__ __forceinline__ Queries gather_queries(unsigned address,
+                                                           const Element* my_query) {
+    const Queries queries = Queries{address}.next(threadIdx.x / kWarpSize);
+    gather_rows<QueryRow, 16 * kRowTiles>(my_query, queries.for_copies());
+    return queries;
+  }
+
+  /// A barrier is enough for this class.
+  static __device__ __forceinline__ void publish_copies() {}
+
   /// Takes the queries into registers, each row times a power of two that makes it fit f16.
   __device__ __forceinline__ void hold_queries(Queries query_rows) {
     if constexpr (kHoldsQueries) {
@@ -90,6 +69,15 @@ class WarpAttention {
         fit_row(half);
       }
     }
+  }
+
+  /// With kPairedHeads, says which query head a thread's row has. Every row is multiplied by both
+  /// K/V heads, and keeps its own results. The scores then have their keys' scale. It comes after
+  /// hold_queries().
+  __device__ __forceinline__ void choose_head(const AttentionProblem& problem, int half, int head) {
+    const int kv_head = kv_head_of(problem, head);
+    takes_second_[half] = kv_head % 2 != 0;
+    row_scales_[half] *= problem.k_scale.of_head(kv_head);
   }
 
   __device__ __forceinline__ void score(Queries query_rows, Keys key_rows) {
@@ -124,6 +112,9 @@ class WarpAttention {
       } else {
         softmax[tile].update(scores_[tile], scale);
         softmax[tile].correct(output[tile]);
+        if constexpr (Config::kPairedHeads) {
+          softmax[tile].correct(second_output_[tile]);
+        }
       }
     }
   }
@@ -141,12 +132,18 @@ class WarpAttention {
         accumulate_apart(weights, values);
       } else {
         add_values(output, weights, values, 0);
+        if constexpr (Config::kPairedHeads) {
+          add_values(second_output_, weights, values, kValueGroups);
+        }
       }
     }
   }
 
   /// Call it after the last keys, before `output` is read.
   __device__ __forceinline__ void finish() {
+    if constexpr (Config::kPairedHeads) {
+      keep_own_head(output[0], second_output_[0]);
+    }
     if constexpr (kScaledPools && !kSameType<Element, float>) {
 #pragma unroll
       for (int i = 0; i < kRowTiles * kOutputValues / 8; ++i) {
@@ -166,6 +163,15 @@ class WarpAttention {
   template <int kValues>
   static __device__ __forceinline__ auto& fragment(float (&values)[kValues], int index) {
     return reinterpret_cast<float(&)[4]>(values[4 * index]);
+  }
+
+  template <int kValues>
+  __device__ __forceinline__ void keep_own_head(float (&first)[kValues],
+                                                const float (&second)[kValues]) const {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      first[i] = takes_second_[half_of(i)] ? second[i] : first[i];
+    }
   }
 
   __device__ __forceinline__ void score_16_bit(typename Queries::Cursor queries,
@@ -279,6 +285,24 @@ class WarpAttention {
   }
 
   __device__ __forceinline__ void score_e4m3(Queries query_rows, typename Keys::Cursor keys) {
+    multiply_e4m3(scores_, query_rows, keys, 0);
+    if constexpr (Config::kPairedHeads) {
+      float second[kRowTiles][kScores] = {};
+      multiply_e4m3(second, query_rows, keys, kDepthSteps);
+      keep_own_head(scores_[0], second[0]);
+    }
+    if constexpr (kHoldsQueries || Config::kPairedHeads) {
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) {
+        scores_[0][i] *= row_scales_[half_of(i)];
+      }
+    }
+  }
+
+  /// The keys begin at `first_chunk` of their rows.
+  __device__ __forceinline__ void multiply_e4m3(float (&sums)[kRowTiles][kScores],
+                                                Queries query_rows, typename Keys::Cursor keys,
+                                                int first_chunk) {
     unsigned codes[kKeys / 16][4];
 #pragma unroll
     for (int step = 0; step < kDepthSteps; ++step) {
@@ -292,22 +316,16 @@ class WarpAttention {
 #pragma unroll
       for (int eight = 0; eight < kKeys / 8; ++eight) {
         if (step % 2 == 0 && eight % 2 == 0) {
-          load_matrices(codes[eight / 2], keys(8 * eight, step));
+          load_matrices(codes[eight / 2], keys(8 * eight, first_chunk + step));
         }
         const unsigned four = codes[eight / 2][eight % 2 * 2 + step % 2];
         const unsigned k[2] = {widen_e4m3_pair<Operand>(four),
                                widen_e4m3_pair<Operand>(four >> 16)};
 #pragma unroll
         for (int tile = 0; tile < kRowTiles; ++tile) {
-          mma<Operand>(fragment(scores_[tile], eight), kHoldsQueries ? held_[step] : q[tile], k[0],
+          mma<Operand>(fragment(sums[tile], eight), kHoldsQueries ? held_[step] : q[tile], k[0],
                        k[1]);
         }
-      }
-    }
-    if constexpr (kHoldsQueries) {
-#pragma unroll
-      for (int i = 0; i < kScores; ++i) {
-        scores_[0][i] *= row_scales_[half_of(i)];
       }
     }
   }
@@ -323,7 +341,8 @@ class WarpAttention {
     for (int step = 0; step < kKeys / 16; ++step) {
       unsigned codes[4];
 #pragma unroll
-      for (int group = 0; group < min(kValues / 8, kValueGroups - first_group); ++group) {
+      for (int group = 0; group < min(kValues / 8, kHeadsInRow * kValueGroups - first_group);
+           ++group) {
         if (group % 2 == 0) {
           load_matrices<true>(codes, values(16 * step, first_group + group));
         }
@@ -451,7 +470,10 @@ class WarpAttention {
 
   float scores_[kRowTiles][kScores];
   unsigned held_[kDepthSteps][4];
-  float row_scales_[2];
+  float row_scales_[2] = {1.0F, 1.0F};
+  // With kPairedHeads.
+  bool takes_second_[2];
+  float second_output_[kRowTiles][kOutputValues] = {};
 };
 
 }  // namespace treadle::backend::cuda
