@@ -97,6 +97,20 @@ void add_loads(Suite& suite) {
       add(suite, fmt::format("bad_id_{}", id), problem);
     }
   }
+  // Several tiles for each expert, of many lengths.
+  for (const Load load : {Load::even, Load::half_to_one}) {
+    ExpertsProblem crowded{
+        .tokens = 2100, .experts = 16, .hidden = 136, .width = 264, .dtype = DType::bf16};
+    crowded.load = load;
+    add(suite, load == Load::even ? "crowded" : "crowded/half_to_one", crowded);
+  }
+  add(suite, "crowded/widest_tiles",
+      {.tokens = 2700,
+       .experts = 16,
+       .hidden = 520,
+       .width = 136,
+       .dtype = DType::f16,
+       .biases = true});
   add(suite, "all_skipped", {.load = Load::skipping});
   add(suite, "nan_token", {.tokens = 40, .nan_token = true});
   add(suite, "idle_experts", {.tokens = 3, .experts = 300, .top_k = 8, .hidden = 16, .width = 16});

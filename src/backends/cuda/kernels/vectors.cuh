@@ -5,6 +5,9 @@
 
 namespace treadle::backend::cuda {
 
+#define TREADLE_IF(condition, instruction) \
+  "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, " condition ", 0;\n@wanted " instruction ";\n}"
+
 /// kCount elements as they lie in memory, at an address that is a multiple of their size or of 16.
 /// It holds whole words, since the compiler splits the access to an array of narrower elements.
 template <typename Element, int kCount>
@@ -60,6 +63,40 @@ struct Packed {
     }
   }
 
+  /// For global memory, and 4, 8 or 16 bytes. Unlike an `if`, these never become a branch.
+  __device__ __forceinline__ void load_if(bool condition, const void* base, int64_t index) {
+    const void* address = static_cast<const Element*>(base) + index;
+    if constexpr (kBytes == 16) {
+      asm volatile(TREADLE_IF("%5", "ld.global.v4.b32 {%0, %1, %2, %3}, [%4]")
+                   : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                   : "l"(address), "r"(int{condition}));
+    } else if constexpr (kBytes == 8) {
+      asm volatile(TREADLE_IF("%3", "ld.global.v2.b32 {%0, %1}, [%2]")
+                   : "+r"(words[0]), "+r"(words[1])
+                   : "l"(address), "r"(int{condition}));
+    } else {
+      static_assert(kBytes == 4);
+      asm volatile(TREADLE_IF("%2", "ld.global.b32 %0, [%1]")
+                   : "+r"(words[0])
+                   : "l"(address), "r"(int{condition}));
+    }
+  }
+
+  __device__ __forceinline__ void store_if(bool condition, void* base, int64_t index) const {
+    void* address = static_cast<Element*>(base) + index;
+    if constexpr (kBytes == 16) {
+      asm volatile(TREADLE_IF("%0", "st.global.v4.b32 [%1], {%2, %3, %4, %5}")::"r"(int{condition}),
+                   "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    } else if constexpr (kBytes == 8) {
+      asm volatile(TREADLE_IF("%0", "st.global.v2.b32 [%1], {%2, %3}")::"r"(int{condition}),
+                   "l"(address), "r"(words[0]), "r"(words[1]));
+    } else {
+      static_assert(kBytes == 4);
+      asm volatile(TREADLE_IF("%0", "st.global.b32 [%1], %2")::"r"(int{condition}), "l"(address),
+                   "r"(words[0]));
+    }
+  }
+
   /// For floating types. `index` must be known when the kernel is compiled.
   __device__ __forceinline__ float operator[](int index) const {
     if constexpr (kSameType<Element, float>) {
@@ -104,5 +141,7 @@ template <typename Element>
 __device__ __forceinline__ void prefetch_element(const void* base, int64_t index) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const Element*>(base) + index));
 }
+
+#undef TREADLE_IF
 
 }  // namespace treadle::backend::cuda

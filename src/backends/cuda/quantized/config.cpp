@@ -26,6 +26,10 @@ constexpr std::int64_t kSkinnyRows = 48;
 int skinny_fragments(const QuantizedChoice& choice, int tokens) {
   const std::int64_t share =
       ceil_div(choice.fragments() * choice.busy_row_tiles(tokens), choice.gpu.multiprocessors);
+  if (choice.grouping.source == RowSource::ids) {
+    // Its loads cannot start early, so each tile's latency counts.
+    return static_cast<int>(std::min<std::int64_t>(share, 4));
+  }
   const int most = choice.weight.step.code_bits > 4 || tokens > 8 ? 2 : 3;
   return static_cast<int>(std::min<std::int64_t>(share, most));
 }

@@ -53,23 +53,40 @@ struct StripTerms {
 /// neighbouring columns of `out` for one token. A whole warp makes each call.
 class FragmentOutput {
  public:
+  static constexpr int kRun = 4 / kWeightMatrices;
+
+  static __device__ __forceinline__ int token_in_tile() {
+    return threadIdx.x % 4 * 2 + threadIdx.x / 4 % 2;
+  }
+
+  static __device__ __forceinline__ int first_column(int fragment) {
+    const int row = threadIdx.x % kWarpSize / 4;
+    return Config::kGated ? fragment * 8 + (row & 6) : fragment * 16 + (row & 2) * 4 + (row & 4);
+  }
+
   FragmentOutput() = default;
 
   /// Starts the loads that the results need.
   __device__ __forceinline__ FragmentOutput(const MatmulParams& product, const Rows& rows,
                                             int fragment, int token_tile) {
-    const int lane = threadIdx.x % kWarpSize;
-    const int row = lane / 4;
-    const int token = token_tile * 8 + lane % 4 * 2 + row % 2;
+    const int token = token_tile * 8 + token_in_tile();
     const int64_t out_row = rows.first + token;
     batch_ = Config::kBatched ? out_row / product.m : 0;
     row_ = token < rows.count ? out_row - batch_ * product.m : product.m;
-    column_ = Config::kGated ? fragment * 8 + (row & 6) : fragment * 16 + (row & 2) * 4 + (row & 4);
+    column_ = first_column(fragment);
     addends_ = Epilogue<kRun>(product, batch_, 0).load(row_, column_);
   }
 
   __device__ __forceinline__ void store(const MatmulParams& product, const GroupParams& groups,
                                         const StripTerms& terms, const float* sums) const {
+    Epilogue<kRun>::Sums runs;
+    form_runs(groups, terms, sums, runs);
+    Epilogue<kRun>(product, batch_, 0).store(row_, column_, runs, addends_);
+  }
+
+  static __device__ __forceinline__ void form_runs(const GroupParams& groups,
+                                                   const StripTerms& terms, const float* sums,
+                                                   Epilogue<kRun>::Sums& runs) {
     float values[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -88,17 +105,13 @@ class FragmentOutput {
         transpose(values[i], values[2 + i], 8);
       }
     }
-    Epilogue<kRun>::Sums runs;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       runs[i / kRun][i % kRun] = values[i];
     }
-    Epilogue<kRun>(product, batch_, 0).store(row_, column_, runs, addends_);
   }
 
  private:
-  static constexpr int kRun = 4 / kWeightMatrices;
-
   /// The 2 x 2 matrix whose rows are in two lanes, `distance` apart.
   static __device__ __forceinline__ void transpose(float& first, float& second, int distance) {
     const bool is_upper = (threadIdx.x & distance) != 0;
@@ -113,6 +126,41 @@ class FragmentOutput {
   Epilogue<kRun>::Addends addends_;
 };
 
+/// store_fragment() for the usual epilogue. It has no branch, so that the tiles' chains of shuffles
+/// and activations overlap.
+template <int kTiles, int kTogether>
+__device__ __forceinline__ void store_whole_runs(const MatmulParams& product,
+                                                 const GroupParams& groups, const Rows& rows,
+                                                 int fragment, const StripTerms& terms,
+                                                 const float* sums) {
+  constexpr int kRun = FragmentOutput::kRun;
+  using Run = Packed<Out, kRun>;
+  const int token = FragmentOutput::token_in_tile();
+  const int column = FragmentOutput::first_column(fragment);
+  const int tokens_left = column < product.n ? rows.count - token : 0;
+  const int64_t first_place = (rows.first + token) * product.out.row_stride + column;
+  const auto place = [&](int tile) { return first_place + 8 * tile * product.out.row_stride; };
+#pragma unroll
+  for (int first = 0; first < kTiles; first += kTogether) {
+    Run old[kTogether] = {};
+    if constexpr (Config::kHasBeta) {
+#pragma unroll
+      for (int tile = first; tile < first + kTogether; ++tile) {
+        old[tile - first].load_if(8 * tile < tokens_left, product.out.data, place(tile));
+      }
+    }
+#pragma unroll
+    for (int tile = first; tile < first + kTogether; ++tile) {
+      Epilogue<kRun>::Sums runs;
+      FragmentOutput::form_runs(groups, terms, sums + 4 * tile, runs);
+      Run::from([&](int i) {
+        return finish_element(product, runs[0][i], runs[kWeightMatrices - 1][i],
+                              old[tile - first][i], 0.0F);
+      }).store_if(8 * tile < tokens_left, product.out.data, place(tile));
+    }
+  }
+}
+
 /// Stores a fragment's sums, 4 for each tile of tokens, with several tiles' loads in flight.
 template <int kTiles>
 __device__ __forceinline__ void store_fragment(const MatmulParams& product,
@@ -120,16 +168,21 @@ __device__ __forceinline__ void store_fragment(const MatmulParams& product,
                                                int fragment, const StripTerms& terms,
                                                const float* sums) {
   constexpr int kTogether = kTiles % 4 == 0 ? 4 : (kTiles % 2 == 0 ? 2 : 1);
+  if constexpr (!Config::kBatched && !Config::kPartial && !Config::kHasBias &&
+                Config::kOutVector >= FragmentOutput::kRun) {
+    store_whole_runs<kTiles, kTogether>(product, groups, rows, fragment, terms, sums);
+  } else {
 #pragma unroll
-  for (int first = 0; first < kTiles; first += kTogether) {
-    FragmentOutput outputs[kTogether];
+    for (int first = 0; first < kTiles; first += kTogether) {
+      FragmentOutput outputs[kTogether];
 #pragma unroll
-    for (int i = 0; i < kTogether; ++i) {
-      outputs[i] = {product, rows, fragment, first + i};
-    }
+      for (int i = 0; i < kTogether; ++i) {
+        outputs[i] = {product, rows, fragment, first + i};
+      }
 #pragma unroll
-    for (int i = 0; i < kTogether; ++i) {
-      outputs[i].store(product, groups, terms, sums + 4 * (first + i));
+      for (int i = 0; i < kTogether; ++i) {
+        outputs[i].store(product, groups, terms, sums + 4 * (first + i));
+      }
     }
   }
 }

@@ -131,7 +131,8 @@ __device__ __forceinline__ uint32_t look_up_iq4(uint32_t codes) {
                      0x3210U | (codes >> 1 & 0x4444U));
 }
 
-/// One lane's part of one step of a strip. Arguments must be known when the kernel is compiled.
+/// One lane's part of one step of a strip. Arguments must be known when the kernel is compiled, but
+/// for a group that kVaries.
 class StripStep {
  public:
   StripStep() = default;
@@ -175,21 +176,15 @@ class StripStep {
     }
   }
 
+  template <bool kVaries = false>
   __device__ __forceinline__ float scale(int group) const {
-    if constexpr (Config::kSubScaleBits == 0) {
-      return floating(step_layout().scale_at(group));
-    } else {
-      return floating(step_layout().scale_at(0)) * sub_scale(step_layout().sub_scale_at(group));
-    }
+    return factor<kVaries>(step_layout().scale_at(0), step_layout().sub_scale_at(0), group);
   }
 
   /// Without kUnit.
+  template <bool kVaries = false>
   __device__ __forceinline__ float offset(int group) const {
-    if constexpr (Config::kSubScaleBits == 0) {
-      return floating(step_layout().offset_at(group));
-    } else {
-      return floating(step_layout().offset_at(0)) * sub_scale(step_layout().sub_offset_at(group));
-    }
+    return factor<kVaries>(step_layout().offset_at(0), step_layout().sub_offset_at(0), group);
   }
 
  private:
@@ -286,11 +281,39 @@ class StripStep {
     if (first + count > end) {
       bits |= pieces_[piece + 1] << (end - first);
     }
-    return first + count == end ? bits : bits & ((1U << count) - 1);
+    return first + count == end ? bits : bits & ~0U >> (32 - count);
   }
 
-  __device__ __forceinline__ float floating(int first) const {
-    const uint32_t bits = field(first, step_layout().scale_bits());
+  /// A group's, among fields of kBits each from `first` on.
+  template <bool kVaries, int kBits>
+  __device__ __forceinline__ uint32_t field_of_group(int first, unsigned group) const {
+    if constexpr (!kVaries) {
+      return field(first + group * kBits, kBits);
+    } else {
+      constexpr int kFitting = kBits <= 4 ? 8 : (kBits <= 8 ? 4 : 32 / kBits);
+      constexpr int kTogether = kFitting < kStepGroups ? kFitting : kStepGroups;
+      uint32_t fields = field(first, kTogether * kBits);
+#pragma unroll
+      for (int next = kTogether; next < kStepGroups; next += kTogether) {
+        fields = group >= next ? field(first + next * kBits, kTogether * kBits) : fields;
+      }
+      return fields >> group % kTogether * kBits & ~0U >> (32 - kBits);
+    }
+  }
+
+  /// A scale or an offset, from where the fields of its two levels start.
+  template <bool kVaries>
+  __device__ __forceinline__ float factor(int first, int first_sub, int group) const {
+    constexpr int kBits = step_layout().scale_bits();
+    if constexpr (Config::kSubScaleBits == 0) {
+      return floating(field_of_group<kVaries, kBits>(first, group));
+    } else {
+      return floating(field(first, kBits)) *
+             sub_scale(field_of_group<kVaries, Config::kSubScaleBits>(first_sub, group));
+    }
+  }
+
+  static __device__ __forceinline__ float floating(uint32_t bits) {
     if constexpr (kScales == ScaleKind::f32) {
       return __uint_as_float(bits);
     } else if constexpr (kScales == ScaleKind::f16) {
@@ -303,9 +326,8 @@ class StripStep {
   }
 
   /// Through the mantissa of 2^23, since a conversion has an eighth of an addition's rate.
-  __device__ __forceinline__ float sub_scale(int first) const {
-    return __uint_as_float(field(first, Config::kSubScaleBits) | 0x4b000000U) -
-           (0x1p23F + step_layout().sub_scale_bias());
+  static __device__ __forceinline__ float sub_scale(uint32_t bits) {
+    return __uint_as_float(bits | 0x4b000000U) - (0x1p23F + step_layout().sub_scale_bias());
   }
 
   uint32_t low_[kLowBits];
@@ -339,6 +361,20 @@ struct FragmentStep {
       sums[i] = fmaf(strips[i / 2].scale(group), products[i], sums[i]);
       if constexpr (Config::kHasOffsets) {
         sums[i] = fmaf(strips[i / 2].offset(group), i % 2 == 0 ? x_sums.x : x_sums.y, sums[i]);
+      }
+    }
+  }
+
+  /// Likewise for one token whose groups are spread over the tile's columns, in even steps.
+  __device__ __forceinline__ void add_spread_groups(const float* products, float2 x_sums,
+                                                    float* sums) const {
+#pragma unroll
+    for (int i = 0; i < 4; i += kStepGroups == 8 ? 1 : 2) {
+      const int group = (threadIdx.x % 4 * 2 + i % 2) * kStepGroups / 8;
+      float& sum = sums[i / 2 * 2];
+      sum = fmaf(strips[i / 2].scale<true>(group), products[i], sum);
+      if constexpr (Config::kHasOffsets) {
+        sum = fmaf(strips[i / 2].offset<true>(group), i % 2 == 0 ? x_sums.x : x_sums.y, sum);
       }
     }
   }

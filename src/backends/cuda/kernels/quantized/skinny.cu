@@ -239,6 +239,10 @@ __device__ __forceinline__ void finish_tile(const QuantizedParams& params, int w
 #pragma unroll
   for (int own = 0; own < kOwnSumTiles; ++own) {
     if (warp + own * kWarps < kSumTiles) {
+      if constexpr (kSpreadsGroups) {
+        totals[own][0] = warp_sum<4>(totals[own][0]);
+        totals[own][2] = warp_sum<4>(totals[own][2]);
+      }
       outputs[own].output.store(params.product, params.groups, outputs[own].terms, totals[own]);
     }
   }
@@ -250,6 +254,11 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize, Config::kResiden
   const int warp = this_warp();
   allow_next_kernel();
   if constexpr (kGrouped) {
+    if constexpr (Config::kMapped) {
+      if (threadIdx.x == 0) {
+        prefetch_weight_maps(maps);
+      }
+    }
     wait_for_previous_kernel();
   }
   const Rows rows = rows_of<kTokens>(params.groups, params.rows, blockIdx.y);
