@@ -234,12 +234,14 @@ void check_convolution(Context& context, const ConvolutionProblem& problem, cons
 }  // namespace
 
 void add_recurrent_cases(Suite& suite) {
-  const auto add_delta = [&](const char* group, const DeltaProblem& problem, const Batch& batch) {
+  const auto add_delta = [&](const char* group, const DeltaProblem& problem, const Batch& batch,
+                             const char* force = "") {
     suite.add(
         fmt::format("delta_rule/{}/{}/{}_d{}_{}", group, batch.name, to_string(problem.dtype),
                     problem.key_dim, problem.value_dim),
         [=](Context& context) { check_delta_rule(context, problem, batch); },
-        size_for(3 * batch.tokens * problem.value_heads * problem.key_dim * problem.value_dim));
+        size_for(3 * batch.tokens * problem.value_heads * problem.key_dim * problem.value_dim),
+        force);
   };
   const auto add_convolution = [&](const ConvolutionProblem& problem, const Batch& batch) {
     suite.add(
@@ -260,6 +262,10 @@ void add_recurrent_cases(Suite& suite) {
   }
   const Batch long_batch{"long", 1500, {0, 1, 1100, 1164, 1500}, {4, 2, 0, 1}};
   add_delta("plain", usual, long_batch);
+  add_delta("plain", {.key_dim = 80, .value_dim = 192}, long_batch);
+  if (suite.device_kind == DeviceKind::cuda) {
+    add_delta("portable", usual, long_batch, "family=portable");
+  }
   add_delta("no_decay", {.dtype = DType::f16, .key_dim = 64, .value_dim = 64, .forgetting = 0.0F},
             long_batch);
   add_delta("fast_decay", {.key_dim = 64, .value_dim = 64, .forgetting = 40.0F}, long_batch);

@@ -22,6 +22,7 @@ constexpr int kLongestStepped = 16;
 struct ChunkConfig {
   int warps = 0;
   int stages = 0;
+  bool wgmma = false;
 };
 
 /// Nothing if every sequence is to go step by step.
@@ -50,12 +51,14 @@ std::optional<ChunkConfig> choose_chunks(const DeltaRuleSpec& spec, const GpuInf
                               4 * all_warps < 3 * gpu.multiprocessors * config.warps)) {
     config.warps /= 2;
   }
-  config.warps = forced.integer_or("warps", config.warps);
+  config.wgmma = gpu.has_wgmma() && spec.key_dim <= 128 && head_warps % 4 == 0 &&
+                 forced.text("family") != "portable" && forced.integer_or("warps", 4) == 4;
+  config.warps = config.wgmma ? 4 : forced.integer_or("warps", config.warps);
   if (config.warps < 1 || config.warps > 8 || head_warps % config.warps != 0) {
     fail_unsupported("gated_delta_rule: the forced config cannot serve this call: warps");
   }
-  const int fitting =
-      gpu.shared_bytes_per_block / ChunkLayout{spec.key_dim, config.warps}.stage_bytes();
+  const int fitting = gpu.shared_bytes_per_block /
+                      ChunkLayout{spec.key_dim, config.warps, config.wgmma}.stage_bytes();
   config.stages = std::min(forced.integer_or("stages", 3), fitting);
   return config.stages >= 2 ? std::optional(config) : std::nullopt;
 }
@@ -87,8 +90,12 @@ void add_steps(CudaDevice& device, const DeltaRuleSpec& spec, Constants constant
     fail_unsupported("gated_delta_rule: {} sequences of {} heads are too many for one call",
                      spec.sequences.batch, spec.value_heads);
   }
-  const int warps = std::clamp(spec.forced().integer_or("step_warps", 8), 1, 8);
+  // A short call's states are spread over all multiprocessors.
+  const auto spread = static_cast<int>(ceil_div(all_warps, device.gpu().multiprocessors));
+  const int warps = std::clamp(spec.forced().integer_or("step_warps", spread), 1, 8);
   constants.set("kWarps", warps)
+      .set("kValueHeads", params.value_heads)
+      .set("kHeadsPerKeyHead", params.heads_per_key_head)
       .set("kKeyVector", key_width.elements())
       .set("kValueVector", value_width.elements());
   launches.add(device.compile("recurrent/delta_steps.cu", "delta_steps", constants),
@@ -127,18 +134,22 @@ KernelPtr prepare_delta_rule(CudaDevice& device, const DeltaRuleSpec& spec) {
   const std::int64_t records =
       most_pieces(spec.sequences, ChunkRecord::kTokens, kLongestStepped) * spec.value_heads;
   auto kernel = std::make_shared<Launches>(
-      fmt::format("chunks=1,warps={},stages={}", chunks->warps, chunks->stages), bind,
-      records * sizeof(ChunkRecord));
+      fmt::format("chunks=1,family={},warps={},stages={}", chunks->wgmma ? "hopper" : "portable",
+                  chunks->warps, chunks->stages),
+      bind, records * sizeof(ChunkRecord));
   add_steps(device, spec, constants, params, *kernel);
   kernel->add(device.compile("recurrent/delta_prepare.cu", "delta_prepare", constants),
               {{records}, {PrepareLayout::kThreads}, PrepareLayout::bytes(spec.key_dim)}, params);
   const int strips = spec.value_dim / (chunks->warps * ChunkLayout::kWarpColumns);
-  constants.set("kWarps", chunks->warps).set("kStages", chunks->stages);
-  kernel->add(device.compile("recurrent/delta_chunks.cu", "delta_chunks", constants),
-              {{spec.sequences.batch * spec.value_heads * strips},
-               {32 * (chunks->warps + ChunkLayout::kLoaderWarps)},
-               chunks->stages * ChunkLayout{spec.key_dim, chunks->warps}.stage_bytes()},
-              params);
+  constants.set("kWarps", chunks->warps)
+      .set("kStages", chunks->stages)
+      .set("kWgmma", chunks->wgmma);
+  kernel->add(
+      device.compile("recurrent/delta_chunks.cu", "delta_chunks", constants),
+      {{spec.sequences.batch * spec.value_heads * strips},
+       {32 * (chunks->warps + ChunkLayout::kLoaderWarps)},
+       chunks->stages * ChunkLayout{spec.key_dim, chunks->warps, chunks->wgmma}.stage_bytes()},
+      params);
   return kernel;
 }
 

@@ -16,8 +16,9 @@ constexpr int kKeyRowBytes = padded_row_bytes(kKeyDim);
 /// The threads that share a copy.
 constexpr int kCopiers = 128;
 
-/// Starts to copy kWidth elements of a chunk's tokens into padded rows, with zeros after `tokens`.
-template <int kWidth>
+/// Starts to copy kWidth elements of a chunk's tokens into padded rows or swizzled panels, with
+/// zeros after `tokens`.
+template <int kWidth, bool kSwizzled = false>
 __device__ __forceinline__ void copy_chunk_rows(unsigned target, const StridedHeads& view,
                                                 int first_token, int tokens, int head,
                                                 int first_column = 0) {
@@ -29,8 +30,11 @@ __device__ __forceinline__ void copy_chunk_rows(unsigned target, const StridedHe
     const unsigned copy = base + threadIdx.x % kCopiers;
     const int row = copy / kRowCopies;
     const int column = copy % kRowCopies * 8;
-    copy_async(target + row * padded_row_bytes(kWidth) + 2 * column,
-               first + min(row, tokens - 1) * view.token_stride + column, row < tokens ? 16 : 0);
+    const unsigned place =
+        kSwizzled ? column / 64 * ChunkLayout::kPanelBytes + row * 128 + (column / 8 ^ row) % 8 * 16
+                  : row * padded_row_bytes(kWidth) + 2 * column;
+    copy_async(target + place, first + min(row, tokens - 1) * view.token_stride + column,
+               row < tokens ? 16 : 0);
   }
 }
 

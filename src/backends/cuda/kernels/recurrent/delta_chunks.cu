@@ -3,75 +3,40 @@
 // The columns of a state are independent, and a math warp keeps 16 of them in its registers from
 // the first chunk to the last. It computes everything transposed, with its columns as the rows of
 // the products. Each result is then already laid out as the next product's first operand, and
-// nothing passes between math warps. Four more warps load the chunks into a ring of kStages
-// buffers.
-#include "recurrent/chunks.cuh"
+// nothing passes between math warps. With kWgmma, four of them multiply together.
+#include "recurrent/chunk_ring.cuh"
+#include "vectors.cuh"
+#include "wgmma.cuh"
 
 namespace treadle::backend::cuda {
 
-constexpr int kWarps = Config::kWarps;
-constexpr int kStages = Config::kStages;
-constexpr ChunkLayout kLayout{kKeyDim, kWarps};
-constexpr int kBlockColumns = kWarps * ChunkLayout::kWarpColumns;
-constexpr int kValueRowBytes = padded_row_bytes(kBlockColumns);
-constexpr int kKeyTiles = kKeyDim / 16;
-static_assert(ChunkLayout::kLoaderWarps * kWarpSize == kCopiers && kStages >= 2);
+/// A tile of f32 as a product's first operand: `high` is it rounded, and `low` what that took off.
+/// An output is a sum of a few terms that may nearly cancel, so the 8 bits of bf16 are too few for
+/// the operands that lead straight to it.
+struct SplitTile {
+  static constexpr bool kHasLow = kSameType<Element, bf16>;
+  unsigned high[4];
+  unsigned low[4];
 
-/// The block's barrier, in a form that its two roles may reach at different places.
-__device__ __forceinline__ void meet() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kCopiers + kWarps * kWarpSize) : "memory");
-}
+  __device__ __forceinline__ void set(int pair, float first, float second) {
+    high[pair] = pack_two<Element>(first, second);
+    const float2 kept = unpack_two<Element>(high[pair]);
+    low[pair] = pack_two<Element>(first - kept.x, second - kept.y);
+  }
 
-/// What a block works on.
-struct Strip {
-  StatefulSequence sequence;
-  int head;
-  int first_column;
-  int chunks;
+  __device__ __forceinline__ void set(const SumTile& sums) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      set(i, sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+    }
+  }
 };
 
-__device__ __forceinline__ void load_chunks(const DeltaRuleParams& params, const Strip& strip,
-                                            unsigned ring) {
-  const StatefulSequence& sequence = strip.sequence;
-  const int key_head = strip.head / params.heads_per_key_head;
-  const int first_record =
-      Pieces<kChunk>{params.sequences, params.longest_stepped}.first_of(sequence.index);
-  const auto start = [&](int chunk) {
-    if (chunk < strip.chunks) {
-      const unsigned stage = ring + chunk % kStages * kLayout.stage_bytes();
-      const int first_token = sequence.start + chunk * kChunk;
-      const int tokens = sequence.length - chunk * kChunk;
-      copy_chunk_rows<kKeyDim>(stage, params.k, first_token, tokens, key_head);
-      copy_chunk_rows<kKeyDim>(stage + kLayout.key_bytes(), params.q, first_token, tokens,
-                               key_head);
-      copy_chunk_rows<kBlockColumns>(stage + kLayout.values_offset(), params.v, first_token, tokens,
-                                     strip.head, strip.first_column);
-      const auto* const record = reinterpret_cast<const uint4*>(
-          params.records + (int64_t{first_record + chunk} * params.value_heads + strip.head));
-      for (int copy = threadIdx.x % kCopiers; copy < sizeof(ChunkRecord) / 16; copy += kCopiers) {
-        copy_async(stage + kLayout.record_offset() + 16 * copy, record + copy);
-      }
-    }
-    commit_copies();
-  };
-#pragma unroll 1
-  for (int chunk = 1 - kStages; chunk < strip.chunks; ++chunk) {
-    if (chunk >= 0) {
-      wait_for_copies<kStages - 2>();
-      meet();  // This chunk has landed, and the one before has been read.
-    }
-    start(chunk + kStages - 1);
-  }
-}
-
-/// Rounds a tile's sums, times a factor for each of its columns, to a product's first operand.
-__device__ __forceinline__ void pack_tile(unsigned (&operand)[4], const SumTile& sums,
-                                          float2 left = {1.0F, 1.0F}, float2 right = {1.0F, 1.0F}) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float2 factors = i < 2 ? left : right;
-    operand[i] = pack_two<Element>(sums[i / 2][i % 2 * 2] * factors.x,
-                                   sums[i / 2][i % 2 * 2 + 1] * factors.y);
+__device__ __forceinline__ void multiply_tile(SumTile& sums, const SplitTile& a,
+                                              const unsigned (&b)[4]) {
+  multiply_tile(sums, a.high, b);
+  if constexpr (SplitTile::kHasLow) {
+    multiply_tile(sums, a.low, b);
   }
 }
 
@@ -96,14 +61,20 @@ class StateColumns {
 #pragma unroll 1
     for (int chunk = 0; chunk < strip_.chunks; ++chunk) {
       meet();
-      advance(ring + chunk % kStages * kLayout.stage_bytes(), chunk);
+      const uint8_t* const stage = ring + chunk % kStages * kLayout.stage_bytes();
+      const auto& record = *reinterpret_cast<const ChunkRecord*>(stage + kLayout.record_offset());
+      if constexpr (Config::kWgmma) {
+        advance_by_warpgroup(__cvta_generic_to_shared(stage), record, chunk);
+      } else {
+        advance_by_warp(__cvta_generic_to_shared(stage), record, chunk);
+      }
     }
     for_each_kept([](float& own, float& kept) { kept = own; });
   }
 
  private:
   using TokenTiles = SumTile[kTokenTiles];
-  using Operands = unsigned[kTokenTiles][4];
+  using Operands = SplitTile[kTokenTiles];
 
   template <typename Visit>
   __device__ __forceinline__ void for_each_kept(const Visit& visit) {
@@ -126,9 +97,8 @@ class StateColumns {
     return reinterpret_cast<const float2*>(factors)[4 * eight + lane_index() % 4];
   }
 
-  __device__ __forceinline__ void advance(const uint8_t* stage, int chunk) {
-    const unsigned keys = __cvta_generic_to_shared(stage);
-    const auto& record = *reinterpret_cast<const ChunkRecord*>(stage + kLayout.record_offset());
+  __device__ __forceinline__ void advance_by_warp(unsigned keys, const ChunkRecord& record,
+                                                  int chunk) {
     TokenTiles recalled = {};
     TokenTiles outputs = {};
     recall(keys, recalled, outputs);
@@ -138,18 +108,126 @@ class StateColumns {
     TokenTiles updates = {};
     multiply_by_triangle(updates, operands, record.solver);
 
+    prepare_mixing(record, updates, operands, outputs);
+    multiply_by_triangle(outputs, operands, record.mixer);
+    update_state(keys, record, updates);
+    store_outputs(outputs, chunk);
+  }
+
+  /// The same products. Those that are not needed next run beside other work.
+  __device__ __forceinline__ void advance_by_warpgroup(unsigned keys, const ChunkRecord& record,
+                                                       int chunk) {
+    constexpr int kPanelBytes = ChunkLayout::kPanelBytes;
+    const auto in_rows = [&](int offset) {
+      return [=](int step) {
+        return k_major_descriptor(keys).advanced(offset + step / 4 * kPanelBytes + step % 4 * 32);
+      };
+    };
+    const auto in_triangle = [&](int index) {
+      return [=](int step) {
+        return core_matrices_descriptor(keys).advanced(kLayout.triangles_offset() +
+                                                       index * kPanelBytes + step * 256);
+      };
+    };
+    SplitTile state[kKeyTiles];
+#pragma unroll
+    for (int step = 0; step < kKeyTiles; ++step) {
+      state[step].set(state_[step]);
+    }
+    TokenTiles recalled;
+    TokenTiles outputs;
+    start_product<false>(recalled, state, in_rows(0), false);
+    start_product(outputs, state, in_rows(kLayout.key_bytes()), false);
+
+    wgmma_wait<0>();
+    fence_registers(recalled);
+    fence_registers(outputs);
+    Operands operands;
+    subtract_from_values(keys + kLayout.values_offset(), record, recalled, operands);
+    TokenTiles updates;
+    start_product(updates, operands, in_triangle(0), false);
+    decay_state(record);
+
+    wgmma_wait<0>();
+    fence_registers(updates);
+    prepare_mixing(record, updates, operands, outputs);
+    start_product(outputs, operands, in_triangle(1), true);
+    unsigned scaled[kTokenTiles][4];
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-      pack_tile(operands[tile], updates[tile]);
+      scale_updates(record, updates, tile, scaled[tile]);
+    }
+    fence_registers(scaled);
+    fence_registers(state_);
+    wgmma_fence();
+#pragma unroll
+    for (int tile = 0; tile < kTokenTiles; ++tile) {
+      wgmma_from_registers<Element, true>(
+          reinterpret_cast<float(&)[kKeyDim / 2]>(state_), scaled[tile],
+          mn_major_descriptor(keys, kPanelBytes).advanced(16 * tile * 128), true);
+    }
+    wgmma_commit();
+
+    wgmma_wait<1>();
+    fence_registers(outputs);
+    store_outputs(outputs, chunk);
+    wgmma_wait<0>();
+    fence_registers(state_);
+  }
+
+  /// Commits one group of products. `operand_of(step)` gives their second operands.
+  template <bool kWithLow = true, int kSteps, typename OperandOf>
+  static __device__ __forceinline__ void start_product(TokenTiles& sums, SplitTile (&first)[kSteps],
+                                                       const OperandOf& operand_of, bool adds) {
+    auto& flat = reinterpret_cast<float(&)[kChunk / 2]>(sums);
+    constexpr bool kUsesLow = kWithLow && SplitTile::kHasLow;
+    if (adds) {
+      fence_registers(sums);
+    }
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      wgmma_from_registers<Element>(flat, first[step].high, operand_of(step), adds || step > 0);
+      if constexpr (kUsesLow) {
+        wgmma_from_registers<Element>(flat, first[step].low, operand_of(step), true);
+      }
+    }
+    wgmma_commit();
+  }
+
+  /// Makes U an operand, and turns Q S into exp(G) Q S.
+  static __device__ __forceinline__ void prepare_mixing(const ChunkRecord& record,
+                                                        const TokenTiles& updates,
+                                                        Operands& operands, TokenTiles& outputs) {
+#pragma unroll
+    for (int tile = 0; tile < kTokenTiles; ++tile) {
+      operands[tile].set(updates[tile]);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const float2 factors = factors_of(record.query_factors, 2 * tile + i / 4);
         outputs[tile][i / 4][i % 4] *= i % 2 == 0 ? factors.x : factors.y;
       }
     }
-    multiply_by_triangle(outputs, operands, record.mixer);
-    update_state(keys, record, updates);
-    store_outputs(outputs, chunk);
+  }
+
+  /// A tile of U, as the keys take it into the state.
+  static __device__ __forceinline__ void scale_updates(const ChunkRecord& record,
+                                                       const TokenTiles& updates, int tile,
+                                                       unsigned (&operand)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 factors = factors_of(record.update_factors, 2 * tile + i / 2);
+      const float* const sums = &updates[tile][i / 2][i % 2 * 2];
+      operand[i] = pack_two<Element>(sums[0] * factors.x, sums[1] * factors.y);
+    }
+  }
+
+  __device__ __forceinline__ void decay_state(const ChunkRecord& record) {
+    const float decay = record.decay;
+#pragma unroll
+    for (int i = 0; i < kKeyDim / 2; ++i) {
+      state_[i / 8][i / 4 % 2][i % 4] *= decay;
+    }
   }
 
   /// The state times the keys, and times the queries.
@@ -158,13 +236,15 @@ class StateColumns {
     const unsigned first = keys + lane_offset_across<kKeyRowBytes>();
 #pragma unroll
     for (int step = 0; step < kKeyTiles; ++step) {
-      unsigned state[4];
-      pack_tile(state, state_[step]);
+      SplitTile state;
+      state.set(state_[step]);
 #pragma unroll
-      for (int tile = 0; tile < 2 * kTokenTiles; ++tile) {
+      for (int tile = 0; tile < kTokenTiles; ++tile) {
         unsigned rows[4];
         load_matrices(rows, first + 16 * tile * kKeyRowBytes + 32 * step);
-        multiply_tile((tile < kTokenTiles ? by_keys : by_queries)[tile % kTokenTiles], state, rows);
+        multiply_tile(by_keys[tile], state.high, rows);
+        load_matrices(rows, first + (kChunk + 16 * tile) * kKeyRowBytes + 32 * step);
+        multiply_tile(by_queries[tile], state, rows);
       }
     }
   }
@@ -182,8 +262,8 @@ class StateColumns {
         const float2 value = unpack_two<Element>(pairs[i]);
         const float2 factors = factors_of(record.key_factors, 2 * tile + i / 2);
         const float* const sums = &recalled[tile][i / 2][i % 2 * 2];
-        differences[tile][i] = pack_two<Element>(fmaf(-factors.x, sums[0], value.x),
-                                                 fmaf(-factors.y, sums[1], value.y));
+        differences[tile].set(i, fmaf(-factors.x, sums[0], value.x),
+                              fmaf(-factors.y, sums[1], value.y));
       }
     }
   }
@@ -208,16 +288,11 @@ class StateColumns {
   __device__ __forceinline__ void update_state(unsigned keys, const ChunkRecord& record,
                                                const TokenTiles& updates) {
     const unsigned first = keys + lane_offset_down<kKeyRowBytes>();
-    const float decay = record.decay;
-#pragma unroll
-    for (int i = 0; i < kKeyDim / 2; ++i) {
-      state_[i / 8][i / 4 % 2][i % 4] *= decay;
-    }
+    decay_state(record);
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       unsigned operand[4];
-      pack_tile(operand, updates[tile], factors_of(record.update_factors, 2 * tile),
-                factors_of(record.update_factors, 2 * tile + 1));
+      scale_updates(record, updates, tile, operand);
 #pragma unroll
       for (int step = 0; step < kKeyTiles; ++step) {
         unsigned rows[4];
@@ -242,10 +317,9 @@ class StateColumns {
       const unsigned left = transposed(pack_two<Element>(sums[0], sums[1]));
       const unsigned right = transposed(pack_two<Element>(sums[2], sums[3]));
       const unsigned received = __shfl_xor_sync(kAllLanes, is_odd ? left : right, 1);
-      if (8 * eight < strip_.sequence.length - first_token) {
-        *reinterpret_cast<uint2*>(first + 8 * eight * params_.out.token_stride) =
-            is_odd ? uint2{received, right} : uint2{left, received};
-      }
+      Packed<Element, 4>{{is_odd ? received : left, is_odd ? right : received}}.store_if(
+          8 * eight < strip_.sequence.length - first_token, first,
+          8 * eight * params_.out.token_stride);
     }
   }
 
@@ -258,7 +332,7 @@ class StateColumns {
 
 extern "C" __global__ void __launch_bounds__((kWarps + ChunkLayout::kLoaderWarps) * kWarpSize, 1)
     delta_chunks(const __grid_constant__ DeltaRuleParams params) {
-  extern __shared__ __align__(16) uint8_t shared_memory[];
+  extern __shared__ __align__(1024) uint8_t shared_memory[];
   constexpr int kStrips = Config::kValueDim / kBlockColumns;
   allow_next_kernel();
   wait_for_previous_kernel();
@@ -270,11 +344,11 @@ extern "C" __global__ void __launch_bounds__((kWarps + ChunkLayout::kLoaderWarps
       has_bad_starts(params.sequences)) {
     return;
   }
-  if (threadIdx.x < kCopiers) {
+  const int warp = warp_uniform(threadIdx.x / kWarpSize);
+  if (warp < ChunkLayout::kLoaderWarps) {
     load_chunks(params, strip, __cvta_generic_to_shared(shared_memory));
   } else {
-    StateColumns(params, strip, threadIdx.x / kWarpSize - ChunkLayout::kLoaderWarps)
-        .run(shared_memory);
+    StateColumns(params, strip, warp - ChunkLayout::kLoaderWarps).run(shared_memory);
   }
 }
 

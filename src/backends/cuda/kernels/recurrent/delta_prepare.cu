@@ -6,7 +6,8 @@
 //   O = exp(G) Q S + M U        A[i, j] = beta[i] exp(G[i] - G[j]) k[i].k[j], for j < i
 //                               M[i, j] = exp(G[i] - G[j]) q[i].k[j], for j <= i
 // A block leaves T, M and the factors of one chunk and value head in a ChunkRecord. Each of its
-// warps takes 16 rows of A and M, and two of them then invert I + A in f32, a column to a thread.
+// warps takes 16 rows of A and M, and then of T. It inverts its diagonal tile of I + A, and finds
+// the other tiles from right to left, by products that are nearly as exact as f32.
 #include "recurrent/chunks.cuh"
 
 namespace treadle::backend::cuda {
@@ -24,7 +25,7 @@ struct TokenScalars {
   float inverse_lengths[2][kChunk];  ///< Of keys, and of queries with their scale.
 };
 
-/// The first warp calls it. Tokens beyond the sequence neither decay nor add anything.
+/// One warp calls it. Tokens beyond the sequence neither decay nor add anything.
 __device__ __forceinline__ void read_gates(const DeltaRuleParams& params, int first_token,
                                            int tokens, int head, TokenScalars& scalars) {
   float steps[2] = {};
@@ -116,33 +117,86 @@ __device__ __forceinline__ void finish_tile(const SumTile& by_keys, const SumTil
   }
 }
 
-/// Columns kFirst to kFirst + 31 of T, by forward substitution. Their earlier rows are zeros.
-template <int kFirst>
-__device__ __forceinline__ void solve(const float* matrix, const TokenScalars& scalars,
-                                      ChunkRecord& record) {
-  const int column = kFirst + lane_index();
-  const float beta = scalars.betas[column];
-  uint16_t* const target =
-      record.solver + column / 16 * ChunkRecord::kTileElements + column / 8 % 2 * 64 + column % 8;
-  float solution[kChunk - kFirst] = {};
+/// Replaces a diagonal tile of A by that of (I + A)^-1: forward substitution, a column to a lane.
+__device__ __forceinline__ void invert_diagonal(float* tile) {
+  const int column = lane_index() % 16;
+  float solution[16];
 #pragma unroll
-  for (int row = kFirst; row < kChunk; ++row) {
-    float sums[2] = {row == column ? beta : 0.0F, 0.0F};
+  for (int row = 0; row < 16; ++row) {
+    float sum = row == column ? 1.0F : 0.0F;
 #pragma unroll
-    for (int first = kFirst; first < row; first += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(matrix + row * kMatrixStride + first);
+    for (int first = 0; first < row; first += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(tile + row * kMatrixStride + first);
       const float a[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (first + i < row) {
-          sums[i % 2] = fmaf(-a[i], solution[first + i - kFirst], sums[i % 2]);
-        }
+      for (int i = 0; i < min(4, row - first); ++i) {
+        sum = fmaf(-a[i], solution[first + i], sum);
       }
     }
-    solution[row - kFirst] = sums[0] + sums[1];
-    if (column / 16 <= row / 16) {
-      target[ChunkRecord::tile(row / 16, 0) * ChunkRecord::kTileElements + row / 8 % 2 * 128 +
-             row % 8 * 8] = from_float<Element>(solution[row - kFirst]).bits;
+    solution[row] = sum;
+  }
+  __syncwarp();
+  if (lane_index() < 16) {
+#pragma unroll
+    for (int row = 0; row < 16; ++row) {
+      tile[row * kMatrixStride + column] = solution[row];
+    }
+  }
+}
+
+/// sums += left * right. The terms are taken in the order in which `left` holds them.
+__device__ __forceinline__ void add_product(SumTile& sums, const SumTile& left,
+                                            const float* right) {
+  const float* const own = right + lane_index() % 4 * 2 * kMatrixStride + lane_index() / 4;
+#pragma unroll
+  for (int step = 0; step < 2; ++step) {
+    Tf32Parts<4> a;
+    Tf32Parts<4> b;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      a.set(i % 2 * 2 + i / 2, left[step][i]);
+      b.set(i, own[(8 * step + i % 2) * kMatrixStride + i / 2 * 8]);
+    }
+    mma_in_parts(sums[0], sums[0], a, b);
+    mma_in_parts(sums[1], sums[1], a, b, 2);
+  }
+}
+
+/// A warp's rows of T, once `matrix` has the inverses of its diagonal tiles.
+__device__ __forceinline__ void solve(const float* matrix, const TokenScalars& scalars, int warp,
+                                      ChunkRecord& record) {
+  const int lane = lane_index();
+  // The identity, less what the tiles found so far give when multiplied by A.
+  SumTile remainders[kTokenTiles] = {};
+#pragma unroll
+  for (int tile = kTokenTiles - 1; tile >= 0; --tile) {
+    if (tile > warp) {
+      continue;
+    }
+    if (tile == warp) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        remainders[tile][0][i] = remainders[tile][1][2 + i] =
+            lane / 4 == lane % 4 * 2 + i ? 1.0F : 0.0F;
+      }
+    }
+    const float* const rows = matrix + 16 * tile * kMatrixStride;
+    SumTile inverse = {};
+    add_product(inverse, remainders[tile], rows + 16 * tile);
+    auto* const solver = reinterpret_cast<uint32_t*>(
+        record.solver + ChunkRecord::tile(warp, tile) * ChunkRecord::kTileElements);
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const float* const betas = scalars.betas + 16 * tile + quarter % 2 * 8 + lane % 4 * 2;
+      float* const pair = &inverse[quarter % 2][quarter / 2 * 2];
+      solver[quarter * kWarpSize + lane] =
+          pack_two<Element>(pair[0] * betas[0], pair[1] * betas[1]);
+      pair[0] = -pair[0];
+      pair[1] = -pair[1];
+    }
+#pragma unroll
+    for (int earlier = 0; earlier < tile; ++earlier) {
+      add_product(remainders[earlier], inverse, rows + 16 * earlier);
     }
   }
 }
@@ -151,7 +205,8 @@ extern "C" __global__ void __launch_bounds__(PrepareLayout::kThreads, 5)
     delta_prepare(const __grid_constant__ DeltaRuleParams params) {
   extern __shared__ __align__(16) uint8_t shared_memory[];
   __shared__ TokenScalars scalars;
-  const int warp = threadIdx.x / kWarpSize;
+  // Later rows are more work. Who has them differs between blocks, so that all schedulers get some.
+  const int warp = (threadIdx.x / kWarpSize + __popc(blockIdx.x * 0x9e3779b1U)) % kTokenTiles;
   const int head = blockIdx.x % params.value_heads;
   int chunk = blockIdx.x / params.value_heads;
   allow_next_kernel();
@@ -202,14 +257,10 @@ extern "C" __global__ void __launch_bounds__(PrepareLayout::kThreads, 5)
       finish_tile(by_keys[tile], by_queries[tile], scalars, warp, tile, matrix, record);
     }
   }
+  __syncwarp();
+  invert_diagonal(matrix + 16 * warp * (kMatrixStride + 1));
   __syncthreads();
-  // Which warps solve differs between blocks, so that a multiprocessor's schedulers all have some.
-  const int turn = (warp + __popc(blockIdx.x * 0x9e3779b1U)) % 4;
-  if (turn == 0) {
-    solve<0>(matrix, scalars, record);
-  } else if (turn == 1) {
-    solve<kWarpSize>(matrix, scalars, record);
-  }
+  solve(matrix, scalars, warp, record);
 }
 
 }  // namespace treadle::backend::cuda

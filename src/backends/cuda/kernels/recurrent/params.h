@@ -54,21 +54,33 @@ constexpr int padded_row_bytes(int elements) {
 struct ChunkLayout {
   static constexpr int kWarpColumns = 16;
   static constexpr int kLoaderWarps = 4;
+  /// 64 x 64 elements.
+  static constexpr int kPanelBytes = 8192;
   int key_dim;
   int warps;
+  /// Keys and queries are then swizzled panels, and T and M also have a panel each, with their
+  /// zeros.
+  bool wgmma;
 
-  constexpr int key_bytes() const { return ChunkRecord::kTokens * padded_row_bytes(key_dim); }
-  constexpr int values_offset() const { return 2 * key_bytes(); }
+  constexpr int key_bytes() const {
+    return wgmma ? (key_dim + 63) / 64 * kPanelBytes
+                 : ChunkRecord::kTokens * padded_row_bytes(key_dim);
+  }
+  constexpr int triangles_offset() const { return 2 * key_bytes(); }
+  constexpr int values_offset() const { return triangles_offset() + (wgmma ? 2 * kPanelBytes : 0); }
   constexpr int record_offset() const {
     return values_offset() + ChunkRecord::kTokens * padded_row_bytes(warps * kWarpColumns);
   }
-  constexpr int stage_bytes() const { return record_offset() + int{sizeof(ChunkRecord)}; }
+  constexpr int stage_bytes() const {
+    const int bytes = record_offset() + int{sizeof(ChunkRecord)};
+    return wgmma ? (bytes + 1023) / 1024 * 1024 : bytes;
+  }
 };
 
 /// That of recurrent/delta_prepare.cu: keys and queries, and later a matrix of floats.
 struct PrepareLayout {
   static constexpr int kThreads = 128;
-  static constexpr int kMatrixStride = ChunkRecord::kTokens + 8;
+  static constexpr int kMatrixStride = ChunkRecord::kTokens + 4;
 
   static constexpr int bytes(int key_dim) {
     const int rows = 2 * ChunkRecord::kTokens * padded_row_bytes(key_dim);
