@@ -62,10 +62,15 @@ def test_a_model_that_is_always_right_spares_most_steps(llama, temperature, devi
 def test_drafts_that_are_wrong_become_rare(llama, device):
     plain = treadle.Model(llama, device, "f32")
     even = dict(temperature=100, seed=0, logit_bias=dict.fromkeys(range(64), 1e4))
-    for draft, settings in [("lookup", even), (tiny_decoder("llama-biased"), dict(temperature=0))]:
+    # Whatever token comes first, it ends a match that is long enough to be tried.
+    misleading = [token for last in range(64) for token in (*IDS[:3], last)] + IDS[:3]
+    for draft, prompt, settings in [
+        ("lookup", misleading, even),
+        (tiny_decoder("llama-biased"), IDS, dict(temperature=0)),
+    ]:
         settings |= LONG | dict(max_tokens=400)
-        done = treadle.Model(llama, device, "f32", draft=draft).generate(IDS, **settings)
-        assert_same(done, plain.generate(IDS, **settings))
+        done = treadle.Model(llama, device, "f32", draft=draft).generate(prompt, **settings)
+        assert_same(done, plain.generate(prompt, **settings))
         assert 0 < done.drafted_tokens < 40
 
 

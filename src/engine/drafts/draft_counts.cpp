@@ -13,6 +13,8 @@ constexpr double kLeastGain = 1.02;
 constexpr double kDearestToken = 0.25;
 /// A larger model is taken to cost this, since it was named for drafts and should make them.
 constexpr double kDearestRound = 1.0 / 3;
+/// Likewise for a model whose whole step is hardly longer than the pause.
+constexpr double kDearestPause = 0.2;
 
 double bytes_of_step(const ModelInfo& model, const Profile& profile) {
   return static_cast<double>(model.weight_bytes_per_step + model.layers * profile.layer_cost_bytes);
@@ -25,8 +27,9 @@ DraftCosts DraftCosts::of(const ModelInfo& model, const ModelInfo* drafter,
   const double bytes = bytes_of_step(model, profile);
   const double narrowing =
       2 * static_cast<double>(model.parameters) / static_cast<double>(model.weight_bytes);
-  DraftCosts costs{.token = std::min(profile.token_cost * narrowing, kDearestToken),
-                   .pause = static_cast<double>(profile.pause_cost_bytes) / bytes};
+  DraftCosts costs{
+      .token = std::min(profile.token_cost * narrowing, kDearestToken),
+      .pause = std::min(static_cast<double>(profile.pause_cost_bytes) / bytes, kDearestPause)};
   if (model.experts > 0) {
     costs.experts = static_cast<double>(model.expert_bytes) / bytes;
     costs.active_experts =
