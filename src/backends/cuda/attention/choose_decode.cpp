@@ -148,10 +148,10 @@ int invariant_shared_bytes(const AttentionSpec& spec, const DecodeConfig& config
 }
 
 /// Every run of a split sequence needs a slot. There are fewer than the bounds allow: on an H100,
-/// for 128k keys of a model like Llama-3.1-8B.
+/// for 500k keys of a model like Llama-3.1-8B.
 int invariant_slots(const AttentionSpec& spec, const GpuInfo& gpu, std::int64_t groups,
                     const DecodeConfig& config) {
-  constexpr std::int64_t kBytesPerMultiprocessor = 288 * 1024;
+  constexpr std::int64_t kBytesPerMultiprocessor = 1024 * 1024;
   const std::int64_t longest_line =
       spec.batch * (ceil_div(spec.max_kv_len, config.run_keys) + 1 + config.sequence_cost);
   const std::int64_t affordable =
