@@ -6,6 +6,7 @@
 
 #include "backends/cuda/matmul/arguments.h"
 #include "backends/cuda/matmul/choosers.h"
+#include "backends/cuda/matmul/gpcs.h"
 #include "core/fail.h"
 #include "core/integers.h"
 
@@ -21,6 +22,7 @@ struct DenseConfig {
   int stages = 0;
   int resident_blocks = 1;
   int shared_bytes = 0;
+  bool shares = false;
 
   int stage_bytes() const { return (tile_rows + tokens) * kDenseRowBytes; }
 };
@@ -70,6 +72,9 @@ DenseConfig choose_config(const MatmulChoice& choice, const Grouping& grouping) 
   if (is_hopper) {
     config.family = "hopper";
     config.tile_rows = choice.one_of("tile_n", config.tokens > 32 ? 256 : 128, {128, 256});
+    // With several tiles for each expert, L2's rate is the limit.
+    config.shares =
+        config.tile_rows == 256 && choice.one_of("shares", grouping.streams ? 0 : 1, {0, 1}) == 1;
     config.threads = config.tile_rows + 128;
     config.resident_blocks = config.tile_rows == 128 ? 2 : 1;
   } else {
@@ -92,7 +97,8 @@ DensePass::DensePass(CudaDevice& device, const Product& product, const ForcedCon
     : params_(product_params(product)), matrices_(product.weight_matrices()) {
   const DenseConfig config = choose_config({product, device.gpu(), forced}, grouping);
   params_.row_tiles = grouping.row_tiles;
-  params_.column_tiles = ceil_div(product.n() * matrices_, config.tile_rows);
+  const int sharers = config.shares ? 2 : 1;
+  params_.column_tiles = ceil_div(product.n() * matrices_, sharers * config.tile_rows);
   params_.work_items = params_.row_tiles * params_.column_tiles;
   params_.band_tiles =
       static_cast<int>(std::min<std::int64_t>(Grouping::kBandTiles, grouping.row_tiles));
@@ -105,24 +111,30 @@ DensePass::DensePass(CudaDevice& device, const Product& product, const ForcedCon
       .set("kTokens", config.tokens)
       .set("kTileRows", config.tile_rows)
       .set("kStages", config.stages)
+      .set("kShares", config.shares)
       .set("kStreams", grouping.streams)
       .set("kResidentBlocks", config.resident_blocks);
   function_ = &device.compile(fmt::format("experts/{}.cu", config.family),
                               fmt::format("experts_{}", config.family), constants);
-  config_ = fmt::format("family={},tile_m={},tile_n={},stages={}", config.family, config.tokens,
-                        config.tile_rows, config.stages);
+  config_ = fmt::format("family={},tile_m={},tile_n={},stages={},shares={:d}", config.family,
+                        config.tokens, config.tile_rows, config.stages, config.shares);
   shape_ = {.grid = grid_of(params_.work_items),
             .block = {config.threads},
             .shared_bytes = config.shared_bytes};
   if (config.family == "hopper") {
-    shape_.grid = {std::min<std::int64_t>(params_.work_items,
-                                          config.resident_blocks * device.gpu().multiprocessors)};
-    prepare_tensor_maps(product, grouping, config.tile_rows);
+    shape_.grid = {sharers * std::min<std::int64_t>(params_.work_items,
+                                                    config.resident_blocks *
+                                                        resident_clusters(device.gpu(), sharers))};
+    shape_.cluster = {sharers};
+    const std::int64_t box_tokens = config.shares
+                                        ? config.tokens - config.tokens / 16 * 8
+                                        : std::min<std::int64_t>(grouping.tile_rows, product.m());
+    prepare_tensor_maps(product, grouping, config.tile_rows, static_cast<int>(box_tokens));
   }
 }
 
-void DensePass::prepare_tensor_maps(const Product& product, const Grouping& grouping,
-                                    int tile_rows) {
+void DensePass::prepare_tensor_maps(const Product& product, const Grouping& grouping, int tile_rows,
+                                    int box_tokens) {
   // An axis of size 1 still needs a stride.
   const auto stride_or_row = [&](std::int64_t stride) {
     return stride > 0 ? stride : round_up(product.k(), 8);
@@ -131,8 +143,7 @@ void DensePass::prepare_tensor_maps(const Product& product, const Grouping& grou
   x_map_ = TensorMapLayout{.dtype = product.a.dtype,
                            .shape = {product.k(), product.m()},
                            .strides = {1, stride_or_row(product.a.row_stride)},
-                           .box = {kDenseDepth, static_cast<int>(std::min<std::int64_t>(
-                                                    grouping.tile_rows, product.m()))}};
+                           .box = {kDenseDepth, box_tokens}};
   for (int index = 0; index < matrices_; ++index) {
     const Matrix weight = index == 0 ? product.b : product.up.value_or(product.b);
     weight_maps_.at(index) = {

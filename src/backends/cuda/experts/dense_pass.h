@@ -25,7 +25,8 @@ class DensePass {
   void launch(Launcher& launcher, const MatmulParams& given, const GroupParams& groups) const;
 
  private:
-  void prepare_tensor_maps(const Product& product, const Grouping& grouping, int tile_rows);
+  void prepare_tensor_maps(const Product& product, const Grouping& grouping, int tile_rows,
+                           int box_tokens);
 
   MatmulParams params_;
   int matrices_;

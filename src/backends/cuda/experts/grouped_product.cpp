@@ -108,7 +108,7 @@ int most_tile_rows(const CudaDevice& device, const ForcedConfig& forced, DType x
   if (matrices.quantized) {
     return 128;
   }
-  return x == matrices.dense.dtype && x != DType::f32 ? 160 : 64;
+  return x == matrices.dense.dtype && x != DType::f32 ? 192 : 64;
 }
 
 bool can_be_gated(const ExpertMatrices& gate, const ExpertMatrices& up) {

@@ -282,6 +282,13 @@ __device__ __forceinline__ void cluster_wait() {
   asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
 }
 
+/// Both of those for a whole warp, which need not have converged.
+__device__ __forceinline__ void meet_cluster() {
+  __syncwarp();
+  cluster_arrive_relaxed();
+  cluster_wait();
+}
+
 /// Where `address` of this block's shared memory lies in block `rank`, for the functions below.
 __device__ __forceinline__ unsigned remote_address(unsigned address, unsigned rank) {
   unsigned remote;

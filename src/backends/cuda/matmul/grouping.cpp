@@ -15,7 +15,7 @@ Grouping Grouping::listed(std::int64_t rows, std::int64_t experts, int most_tile
       std::min(rows, static_cast<std::int64_t>(mean + 2 * std::sqrt(mean)) + 1);
   const std::int64_t parts = ceil_div(usual, most_tile_rows);
   const std::int64_t part = ceil_div(usual, parts);
-  const auto tile_rows = static_cast<int>(round_up(part, part <= 32 ? 8 : 16));
+  const auto tile_rows = static_cast<int>(round_up(part, part <= 32 || part > 128 ? 8 : 16));
   const std::int64_t row_tiles = rows / tile_rows + std::min(experts, rows);
   const auto busy_experts =
       static_cast<std::int64_t>(std::ceil(static_cast<double>(experts) * -std::expm1(-mean)));

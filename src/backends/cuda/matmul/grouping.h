@@ -28,7 +28,7 @@ struct Grouping {
 
   RowSource source = RowSource::plain;
   std::int64_t experts = 1;
-  int tile_rows = 0;           ///< 1, or a multiple of 8, and above 32 of 16.
+  int tile_rows = 0;           ///< 1, or a multiple of 8, and from 32 to 128 of 16.
   std::int64_t row_tiles = 0;  ///< Enough for any routing.
   // What is expected, for choosing configurations.
   std::int64_t busy_experts = 1;

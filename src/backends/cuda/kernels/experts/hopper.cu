@@ -4,7 +4,8 @@
 // Each multiplying warpgroup has two panels of 64 rows of weights, one from each half of the tile,
 // and one thread of another warpgroup loads. Steps of k form a ring of kStages. For each stage,
 // `full` counts the loader and its bytes, and `empty` the multiplying warps. A block goes on from
-// tile to tile.
+// tile to tile. The two blocks of a cluster with kShares have neighbouring tiles of the same
+// tokens, and each loads half of x for both.
 #include "hopper.cuh"
 
 #include "experts/dense_tile.cuh"
@@ -16,6 +17,8 @@ namespace treadle::backend::cuda {
 constexpr int kWarpgroups = kTileRows / 128;
 constexpr int kWarps = 4 * kWarpgroups;
 constexpr int kStages = Config::kStages;
+constexpr bool kShares = Config::kShares;
+constexpr int kSharers = kShares ? 2 : 1;
 constexpr int kWeightBytes = kTileRows * kDenseRowBytes;
 constexpr int kStageBytes = kWeightBytes + kTokens * kDenseRowBytes;
 
@@ -36,8 +39,11 @@ __device__ __forceinline__ unsigned empty_barrier(int stage) {
 template <typename Visit>
 __device__ __forceinline__ void for_tiles(const DenseGroupsParams& params, const Visit& visit) {
   const int steps = static_cast<int>((params.product.k + kDenseDepth - 1) / kDenseDepth);
-  for (unsigned item = blockIdx.x; item < params.product.work_items; item += gridDim.x) {
-    visit(DenseTile(params, item), steps);
+  for (unsigned item = blockIdx.x / kSharers; item < params.product.work_items;
+       item += gridDim.x / kSharers) {
+    DenseTile tile(params, item);
+    tile.column = tile.column * kSharers + blockIdx.x % kSharers;
+    visit(tile, steps);
   }
 }
 
@@ -48,15 +54,22 @@ __device__ __forceinline__ void load_tiles(const DenseGroupsParams& params) {
       const unsigned stage = stage_address(position.stage);
       const unsigned full = full_barrier(position.stage);
       barrier_wait(empty_barrier(position.stage), position.parity ^ 1);
-      barrier_arrive_expect(full, kWeightBytes + params.x_box_bytes);
+      barrier_arrive_expect(full, kWeightBytes + kSharers * params.x_box_bytes);
 #pragma unroll
       for (int matrix = 0; matrix < kWeightMatrices; ++matrix) {
         tma_load(stage + matrix * kMatrixRows * kDenseRowBytes, &params.weights[matrix], full,
                  Config::kStreams ? CacheHint::evict_first : CacheHint::normal, step * kDenseDepth,
                  tile.column * kMatrixRows, tile.rows.expert);
       }
-      tma_load(stage + kWeightBytes, &params.x, full, CacheHint::normal, step * kDenseDepth,
-               tile.rows.first_of_x);
+      if constexpr (kShares) {
+        // The halves overlap if they are not whole groups of 8 rows.
+        const int token = blockIdx.x % 2 * (kTokens / 16 * 8);
+        tma_load_multicast(stage + kWeightBytes + token * kDenseRowBytes, &params.x, full, 0b11,
+                           CacheHint::normal, step * kDenseDepth, tile.rows.first_of_x + token);
+      } else {
+        tma_load(stage + kWeightBytes, &params.x, full, CacheHint::normal, step * kDenseDepth,
+                 tile.rows.first_of_x);
+      }
     }
   });
 }
@@ -82,7 +95,10 @@ __device__ __forceinline__ void store_panels(const DenseGroupsParams& params, co
 __device__ __forceinline__ void multiply_tiles(const DenseGroupsParams& params, int warp) {
   RingPosition<kStages> position;
   const auto release = [](int stage) {
-    if (threadIdx.x % kWarpSize == 0) {
+    const unsigned lane = threadIdx.x % kWarpSize;
+    if (kShares && lane < 2) {
+      barrier_arrive_remote(remote_address(empty_barrier(stage), lane));
+    } else if (!kShares && lane == 0) {
       barrier_arrive(empty_barrier(stage));
     }
   };
@@ -128,6 +144,14 @@ __device__ __forceinline__ void multiply_tiles(const DenseGroupsParams& params, 
   });
 }
 
+/// A block starts once the other's barriers exist, and stays until that can no longer reach its
+/// own.
+__device__ __forceinline__ void meet_sharer() {
+  if constexpr (kShares) {
+    meet_cluster();
+  }
+}
+
 extern "C" __global__ void __launch_bounds__((kWarps + 4) * kWarpSize, Config::kResidentBlocks)
     experts_hopper(const __grid_constant__ DenseGroupsParams params) {
   const int warp = warp_uniform(threadIdx.x / kWarpSize);
@@ -138,11 +162,12 @@ extern "C" __global__ void __launch_bounds__((kWarps + 4) * kWarpSize, Config::k
     }
     for (int stage = 0; stage < kStages; ++stage) {
       barrier_init(full_barrier(stage), 1);
-      barrier_init(empty_barrier(stage), kWarps);
+      barrier_init(empty_barrier(stage), kSharers * kWarps);
     }
     fence_barrier_init();
   }
   __syncthreads();
+  meet_sharer();
   allow_next_kernel();
   if (warp >= kWarps) {
     shrink_registers<kLoaderRegisters>();
@@ -150,10 +175,12 @@ extern "C" __global__ void __launch_bounds__((kWarps + 4) * kWarpSize, Config::k
       wait_for_previous_kernel();
       load_tiles(params);
     }
+    meet_sharer();
   } else {
     grow_registers<multiplier_registers(kWarpgroups, Config::kResidentBlocks)>();
     wait_for_previous_kernel();
     multiply_tiles(params, warp);
+    meet_sharer();
   }
 }
 

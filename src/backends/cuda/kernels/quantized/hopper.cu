@@ -245,16 +245,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, Config::kResidentBlocks)
   }
   __syncthreads();
   if constexpr (kShares) {
-    cluster_arrive_relaxed();
-    cluster_wait();
+    meet_cluster();
   }
 
   // With kShares, a block stays until the other can no longer free its stages.
-  const auto meet_cluster = [] {
-    __syncwarp();
-    cluster_arrive_relaxed();
-    cluster_wait();
-  };
   if (warp >= kWarps) {
     shrink_registers<kLoaderRegisters>();
     if (warp == kWarps && elect_one()) {
