@@ -17,7 +17,7 @@ static_assert(ChunkLayout::kLoaderWarps * kWarpSize == kCopiers && kStages >= 2)
 
 /// The block's barrier, in a form that its two roles may reach at different places.
 __device__ __forceinline__ void meet() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kCopiers + kWarps * kWarpSize) : "memory");
+  asm volatile("barrier.sync 1, %0;" ::"n"(kCopiers + kWarps * kWarpSize) : "memory");
 }
 
 /// What a block works on.
