@@ -1,7 +1,7 @@
-"""Causal attention with sinks, biases, wide or latent heads, FP8 pools and shared prefixes.
+"""Attention with sinks, biases, wide or latent heads, FP8 pools and shared prefixes.
 
-A row with a `page_size` decodes, and any other is a dense prefill. Its bytes are those of the keys
-and values as they are stored, and count a shared page once for each sequence.
+A row with a `page_size` decodes, and any other is a dense prefill, causal unless it says not. Its
+bytes are those of the keys and values as stored, and count a shared page once for each sequence.
 """
 
 from collections.abc import Callable
@@ -82,7 +82,8 @@ def _eager(sequence: Callable[[int, int], Sequence], count: int, sets: int) -> C
 
 
 def make_case(row: Row, device: str) -> Case:
-    batch = Batch(lengths(row["q_lens"]), lengths(row["kv_lens"]), True, device)
+    causal = row.get("causal", True)
+    batch = Batch(lengths(row["q_lens"]), lengths(row["kv_lens"]), causal, device)
     count, heads, kv_heads = len(batch.q_lens), row["query_heads"], row["kv_heads"]
     head_dim: int = row["head_dim"]
     value_dim: int = row.get("value_dim", head_dim)
@@ -107,7 +108,7 @@ def make_case(row: Row, device: str) -> Case:
 
     def prefill(index: int) -> torch.Tensor:
         out: torch.Tensor = treadle.attention(
-            q[index], k[index], v[index], causal=True, **scores.options
+            q[index], k[index], v[index], causal=causal, **scores.options
         )
         return out
 
@@ -140,8 +141,8 @@ def make_case(row: Row, device: str) -> Case:
         bytes=sum(batch.kv_lens) * key_bytes,
         sets=sets,
         treadle=decode if is_paged else prefill,
-        check=attention_check(batch.q_lens, batch.kv_lens, sequence, causal=True),
+        check=attention_check(batch.q_lens, batch.kv_lens, sequence, causal=causal),
     )
-    if device == "cpu" and batch.dense:
+    if device == "cpu" and batch.dense and causal:
         case.peers["transformers"] = partial(_eager, sequence, count, sets)
     return case

@@ -327,11 +327,10 @@ class AttentionFixture {
     for (std::int64_t key = first; key < end; ++key) {
       const std::int64_t row = sequence.slots[key] * parts * problem_.kv_heads + kv_head;
       const std::int64_t distance = position_of(number, key) - position;
-      const double mask = mask_at(number, head, query, key);
-      if (std::isfinite(mask) && tree_keeps(number, diagonal, key) &&
+      const double added = mask_at(number, head, query, key) + bias_at(number, head, distance);
+      if (std::isfinite(added) && tree_keeps(number, diagonal, key) &&
           (left < 0 || distance >= -left)) {
-        keys.push_back(
-            {k + row * width, v + row * value_stride, mask + bias_at(number, head, distance)});
+        keys.push_back({k + row * width, v + row * value_stride, added});
       }
     }
     // A frequency may be one f32 rounding off, and the position multiplies that.

@@ -68,6 +68,8 @@ struct AttentionProblem {
   bool sinks = false;
   Sharing alibi = Sharing::none;  ///< Among sequences.
   std::optional<int> relative_radius;
+  /// Both ends of each head's table, which serve for all farther keys.
+  std::optional<float> farthest_bias;
   int tree_size = 0;
   bool tree_for_each_sequence = false;
   /// Most sequences begin with about so many of the pages of the one before.

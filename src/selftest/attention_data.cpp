@@ -180,6 +180,14 @@ void AttentionData::make_modifiers() {
         Array::random(context, *problem.relative_radius % 2 == 0 ? problem.dtype : DType::f32,
                       {problem.heads, 2 * *problem.relative_radius + 1}, {.padding = 1});
   }
+  if (problem.farthest_bias) {
+    std::vector<float> table = relative_bias.values();
+    const std::size_t entries = relative_bias.shape()[1];
+    for (std::size_t first = 0; first < table.size(); first += entries) {
+      table[first] = table[first + entries - 1] = *problem.farthest_bias;
+    }
+    relative_bias.assign(table);
+  }
   if (problem.scales != Sharing::none) {
     k_scales = positive({problem.kv_heads}, 2.0F, problem.scales == Sharing::by_all);
     v_scales = positive({problem.kv_heads}, 3.0F, problem.scales == Sharing::by_all);

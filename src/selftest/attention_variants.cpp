@@ -1,4 +1,8 @@
 // Attention's optional features: each alone in every form that has it, and then in combinations.
+#include <fmt/format.h>
+
+#include <limits>
+
 #include "selftest/attention_check.h"
 
 namespace treadle::selftest {
@@ -63,8 +67,6 @@ void add_scores(Suite& suite) {
     large.causal = true;
     add(suite, group, large, Lengths(2, {700, 700}));
   }
-  add(suite, "relative_bias/constant", {.relative_radius = 0}, Lengths(2, {37, 70}));
-  add(suite, "relative_bias/wide", {.relative_radius = 511}, Lengths(1, {140, 200}));
   add(suite, "all_scores/masked",
       {.softcap = 3.0F,
        .mask = DType::boolean,
@@ -75,6 +77,56 @@ void add_scores(Suite& suite) {
   add(suite, "sinks/fault",
       {.form = Form::ragged, .sinks = true, .fault = AttentionProblem::Fault::page_negative},
       {{9, 20}, {1, 3}, {40, 90}});
+}
+
+/// Blocks of keys near the diagonal and far to both sides of it, in tiles of every shape.
+void add_relative_biases(Suite& suite) {
+  add(suite, "relative_bias/constant", {.relative_radius = 0}, Lengths(2, {37, 70}));
+  add(suite, "relative_bias/wide", {.relative_radius = 511}, Lengths(1, {140, 200}));
+  const Lengths lengths(2, {530, 700});
+  for (const int heads : {2, 6, 8}) {
+    for (const char* force : {"math_warpgroups=1", "math_warpgroups=3", "math_warpgroups=4"}) {
+      add(suite, fmt::format("relative_bias/far/{}", force),
+          {.heads = heads, .relative_radius = 33}, lengths, force);
+    }
+  }
+  add(suite, "relative_bias/far", {.head_dim = 256, .relative_radius = 130}, lengths);
+  add(suite, "relative_bias/far", {.dtype = DType::f16, .relative_radius = 1}, lengths, "splits=3");
+  add(suite, "relative_bias/additive_mask", {.mask = DType::bf16, .relative_radius = 20}, lengths);
+  add(suite, "relative_bias/boolean_mask", {.mask = DType::boolean, .relative_radius = 20},
+      lengths);
+  for (const float farthest : {-std::numeric_limits<float>::infinity(), -1e9F, 60.0F}) {
+    add(suite, fmt::format("relative_bias/ends_at_{:g}", farthest),
+        {.relative_radius = 41, .farthest_bias = farthest}, lengths);
+  }
+  add(suite, "relative_bias/window", {.window = {300, 200}, .relative_radius = 20}, lengths);
+  add(suite, "relative_bias/alibi",
+      {.causal = true, .sinks = true, .alibi = Sharing::by_all, .relative_radius = 20}, lengths);
+  add(suite, "relative_bias/rotated", {.form = Form::encoder, .relative_radius = 20},
+      Lengths(40, {500}));
+}
+
+/// Keys on both sides of the diagonal, which Hopper's kernel takes out of order.
+void add_bidirectional_alibi(Suite& suite) {
+  const Lengths lengths(2, {530, 700});
+  AttentionProblem problem{.heads = 8, .kv_heads = 8, .alibi = Sharing::by_each};
+  for (const char* force : {"math_warpgroups=2", "math_warpgroups=4", "splits=3"}) {
+    add(suite, fmt::format("alibi/ahead/{}", force), problem, lengths, force);
+  }
+  add(suite, "alibi/ahead", problem, Lengths(1, {700, 300}));
+  problem.dtype = DType::f16;
+  problem.window = {300, 200};
+  add(suite, "alibi/ahead/window", problem, lengths);
+  problem.form = Form::ragged;
+  add(suite, "alibi/ahead/window", problem, {{260, 900}, {0, 9}, {40, 0}, {300, 300}});
+  for (const DType mask : {DType::boolean, DType::bf16}) {
+    add(suite, fmt::format("alibi/ahead/{}_padding", to_string(mask)),
+        {.mask = mask,
+         .mask_for_each_sequence = true,
+         .mask_is_padding = true,
+         .alibi = Sharing::by_all},
+        Lengths(4, {530, 700}));
+  }
 }
 
 void add_head_sizes(Suite& suite) {
@@ -209,6 +261,25 @@ void add_shared_prefixes(Suite& suite) {
     lengths.push_back({1, number == 11 ? 100 : 640 + number * 7});
   }
   add(suite, "shared_prefixes", problem, lengths);
+  add(suite, "shared_prefixes/portable", problem, lengths, "family=portable");
+  add(suite, "shared_prefixes/many_works", problem, lengths, "prefix_works=300");
+  AttentionProblem biased = problem;
+  biased.heads = 14;
+  biased.alibi = Sharing::by_each;
+  biased.relative_radius = 200;
+  add(suite, "shared_prefixes/biases", biased, lengths);
+  AttentionProblem crowded = problem;
+  crowded.heads = crowded.kv_heads = 40;
+  crowded.head_dim = 64;
+  crowded.shared_pages = 17;
+  add(suite, "shared_prefixes/many_works", crowded, Lengths(44, {1, 300}));
+  crowded.kv_heads = 1;
+  add(suite, "shared_prefixes/one_kv_head", crowded, Lengths(9, {1, 300}));
+  AttentionProblem strided = problem;
+  strided.q_layout = {.padding = 8};
+  strided.softcap = 5.0F;
+  strided.tree_size = 3;
+  add(suite, "shared_prefixes/capped_tree", strided, Lengths(6, {1, 641}));
   AttentionProblem narrow = problem;
   narrow.pool_dtype = DType::e4m3;
   narrow.alibi = Sharing::by_each;
@@ -318,6 +389,8 @@ void add_attention_variants(Suite& suite) {
   }
   add_scores(suite);
   add_head_sizes(suite);
+  add_relative_biases(suite);
+  add_bidirectional_alibi(suite);
   add_wide_heads(suite);
   add_pools(suite);
   add_trees(suite);

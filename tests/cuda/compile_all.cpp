@@ -213,6 +213,9 @@ class Calls {
     attention(x, x, x, stream_,
               {.causal = true, .alibi_slopes = per_head, .relative_bias = tensor({8, 33})});
     if (is_hopper()) {
+      const Tensor pages = tensor({64, 16, 2, 128});
+      paged_attention(tensor({4, 8, 128}), {pages, pages, table, lengths}, stream_,
+                      {.shared_prefixes = true});
       const Tensor latent = tensor({64, 64, 1, 576});
       paged_attention(tensor({512, 16, 576}), {latent, latent.slice(-1, 0, 512), table, lengths},
                       stream_, {.q_starts = tensor({5}, i32)});

@@ -220,6 +220,7 @@ TEST(CudaAttentionConfig, EveryChoiceFitsItsGpu) {
       expect_fit(config.decode);
       expect_fit(config.portable);
       expect_fit(config.hopper);
+      expect_fit(config.prefix.value_or(PrefixConfig()).hopper);
       EXPECT_LE(config.wide ? config.wide->wide.shared_bytes : 0, gpu.shared_bytes_per_block);
       if (const auto& hopper = config.hopper) {
         EXPECT_LE(hopper->math_warpgroups * hopper->math_registers +

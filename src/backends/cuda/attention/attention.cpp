@@ -18,15 +18,8 @@ std::int32_t window_side(std::int64_t side) {
   return side < 0 ? kLongestSequence : clamped_length(side);
 }
 
-/// Whether the scale can wait until the softmax's exponent. Biases are then divided by it.
-bool is_scale_foldable(const AttentionSpec& spec) {
-  const float scale = spec.scores.scale;
-  return spec.kv_format.dtype != DType::e4m3 &&
-         (spec.scores.has_bias() ? scale >= 0x1p-10F && scale <= 0x1p10F : scale > 0);
-}
-
 Constants shared_constants(const AttentionSpec& spec, const AttentionConfig& config,
-                           bool bias_pairs, bool paired_heads = false) {
+                           BiasForm bias_form, bool paired_heads = false) {
   const ScoreModifiers& scores = spec.scores;
   return Constants()
       .set("Element", spec.dtype)
@@ -44,9 +37,9 @@ Constants shared_constants(const AttentionSpec& spec, const AttentionConfig& con
       .set("kFoldableScale", is_scale_foldable(spec))
       .set("kSinks", scores.has_sinks)
       .set("kAlibi", scores.alibi_stride.has_value())
-      .set("kRelativeBias", scores.relative_bias.has_value())
+      .set("kAlibiAhead", scores.alibi_stride && spec.window_right != 0)
       .set("BiasElement", scores.relative_bias ? scores.relative_bias->table.dtype : DType::f32)
-      .set("kBiasPairs", bias_pairs)
+      .set("kBiasForm", static_cast<int>(scores.relative_bias ? bias_form : BiasForm::none))
       .set("kTree", spec.tree.has_value())
       .set("kSharedPrefixes", config.prefix.has_value())
       .set("kMaskForm", static_cast<int>(config.mask.form))
@@ -62,7 +55,7 @@ class AttentionKernel final : public Kernel {
         out_offset_(first_column * size_of(spec.dtype)),
         value_offset_(first_column * size_of(spec.kv_format.dtype)) {
     const AttentionConfig config = choose_config(spec, device.gpu());
-    Constants constants = shared_constants(spec, config, false);
+    Constants constants = shared_constants(spec, config, BiasForm::direct);
     decode_q_len_ = config.decode_q_len;
     if (spec.kv.size() > 1) {
       stages_.push_back(make_pool_table_stage(device, spec, value_offset_));
@@ -77,16 +70,22 @@ class AttentionKernel final : public Kernel {
       stages_.push_back(make_mask_stage(device, spec, *config.mask.pass));
     }
     if (config.prefix) {
-      stages_.push_back(make_prefix_stage(device, spec, *config.prefix, constants));
+      const PrefixConfig& prefix = *config.prefix;
+      stages_.push_back(make_prefix_plan_stage(device, spec, prefix, constants));
+      stages_.push_back(prefix.hopper ? make_hopper_stage(device, spec, *prefix.hopper, constants)
+                                      : make_prefix_stage(device, spec, prefix, constants));
     }
     if (config.decode) {
-      stages_.push_back(
-          make_decode_stage(device, spec, *config.decode,
-                            shared_constants(spec, config, false, config.decode->paired_heads)));
+      stages_.push_back(make_decode_stage(
+          device, spec, *config.decode,
+          shared_constants(spec, config, BiasForm::direct, config.decode->paired_heads)));
     }
     if (spec.scores.relative_bias && (config.portable || config.hopper || config.wide)) {
-      stages_.push_back(make_bias_pairs_stage(device, spec));
-      constants = shared_constants(spec, config, true);
+      const bool seeds = config.hopper && config.hopper->seeds_bias;
+      const BiasForm form = seeds ? BiasForm::seeds : BiasForm::pairs;
+      stages_.push_back(
+          make_bias_pairs_stage(device, spec, form, seeds ? config.hopper->tile.heads : 1));
+      constants = shared_constants(spec, config, form);
     }
     if (config.portable) {
       stages_.push_back(make_portable_stage(device, *config.portable, constants));

@@ -241,6 +241,10 @@ DecodeConfig choose_wide_decode(const AttentionSpec& spec, const GpuInfo& gpu, i
   config.shared_bytes = config.wide->shared_bytes;
   choose_partitions(spec, gpu, size_row_tiles(spec, q_len, config), config);
   config.wide->reads_keys_once = config.row_tiles == 1;
+  // It slows a kernel that memory limits.
+  config.wide->prefetch =
+      spec.forced().integer_or("prefetch",
+                               config.row_tiles > 1 && config.wide->values_in_keys ? 1 : 0) != 0;
   config.separate_merge = config.partitions > 1;
   return config;
 }

@@ -86,11 +86,10 @@ void require(bool condition, const char* problem) {
 }
 
 int invariant_block_keys(const AttentionSpec& spec) {
-  const int larger_dim = std::max(spec.head_dim, spec.value_dim);
   if (spec.dtype == DType::f32) {
-    return larger_dim > 128 ? 16 : 32;
+    return larger_dim(spec) > 128 ? 16 : 32;
   }
-  return larger_dim > kWidestSlice ? 32 : 64;
+  return larger_dim(spec) > kWidestSlice ? 32 : 64;
 }
 
 RowBytes shared_row_bytes(const AttentionSpec& spec) {
@@ -124,6 +123,12 @@ bool gathers(const AttentionSpec& spec) {
   return spec.forced().integer_or("gather", 0) != 0 || !keys_suit_tma(spec);
 }
 
+bool is_scale_foldable(const AttentionSpec& spec) {
+  const float scale = spec.scores.scale;
+  return spec.kv_format.dtype != DType::e4m3 &&
+         (spec.scores.has_bias() ? scale >= 0x1p-10F && scale <= 0x1p10F : scale > 0);
+}
+
 bool needs_value_slices(const AttentionSpec& spec, const GpuInfo& gpu) {
   return spec.value_dim > kWidestSlice && choose_family(spec, gpu) != Family::wide;
 }
@@ -148,7 +153,7 @@ AttentionConfig choose_config(const AttentionSpec& spec, const GpuInfo& gpu) {
       config.decode = choose_wide_decode(spec, gpu, decode_q_len);
     } else {
       config.decode = choose_decode(spec, gpu, decode_q_len);
-      config.prefix = choose_prefix(spec, gpu);
+      config.prefix = choose_prefix(spec, gpu, family == Family::hopper);
     }
     // Masks come with dense queries, all of which are then the decode kernel's.
     config.mask = {spec.mask ? MaskForm::direct : MaskForm::none};

@@ -62,15 +62,6 @@ struct PortableConfig {
   std::int64_t blocks = 0;
 };
 
-struct PrefixConfig {
-  PortableConfig portable;  ///< Without its tile and blocks.
-  bool wgmma = false;
-  int most_sequences = 0;
-  int wanted_works = 0;
-  int most_works = 0;
-  std::int64_t slots = 0;
-};
-
 struct HopperConfig {
   int math_warpgroups = 0;
   int keys = 0;
@@ -83,9 +74,11 @@ struct HopperConfig {
   bool staged_output = false;
   bool keep_reference = false;
   bool descends = false;
+  bool seeds_bias = false;
+  bool prefix_works = false;
   bool rotate_queries = false;
   bool rotate_keys = false;
-  int rotated_at_once = 0;
+  int rotated_at_once = 1;
   int most_splits = 1;
   float merges_per_step = 0;
   int shared_bytes = 0;
@@ -95,6 +88,16 @@ struct HopperConfig {
   std::int64_t blocks = 0;
 
   int loader_warpgroups() const { return rotate_keys ? 2 : 1; }
+};
+
+struct PrefixConfig {
+  /// One of these two attends to the works.
+  std::optional<HopperConfig> hopper;
+  std::optional<PortableConfig> portable;  ///< Without its tile and blocks.
+  int most_sequences = 0;
+  int wanted_works = 0;
+  int work_places = 0;
+  std::int64_t slots = 0;
 };
 
 /// What kernels/attention/mask.cu writes: [sequences, heads, tokens, row_stride], with a size of 1
@@ -137,6 +140,9 @@ bool needs_value_slices(const AttentionSpec& spec, const GpuInfo& gpu);
 inline DType shared_kv_dtype(const AttentionSpec& spec) {
   return spec.dtype == DType::f32 ? DType::f32 : spec.kv_format.dtype;
 }
+
+/// Whether the scale can wait until the softmax's exponent. Biases are then divided by it.
+bool is_scale_foldable(const AttentionSpec& spec);
 
 /// Throws `unsupported` if a forced choice cannot serve the spec.
 AttentionConfig choose_config(const AttentionSpec& spec, const GpuInfo& gpu);

@@ -32,7 +32,7 @@ class HopperStage final : public AttentionStage {
   void describe(std::vector<Launch>& launches) const override {
     launches.push_back(
         {function_.name(),
-         "prefill",
+         config_.prefix_works ? "" : "prefill",
          {config_.blocks, 1, 1},
          fmt::format(
              "family=hopper,math_warpgroups={},keys={},stages={},query_stages={},gather={:d},"
@@ -45,8 +45,12 @@ class HopperStage final : public AttentionStage {
 
   void launch(Launcher& launcher, const Arguments& /*arguments*/, std::byte* workspace,
               AttentionProblem& problem) const override {
+    HeadsView queries = problem.q;
+    if (config_.prefix_works && problem.q_starts == nullptr) {
+      queries.token_stride = queries.outer_stride;
+    }
     HopperAttentionParams params{
-        .q_map = encode_run_map(dtype_, head_dim_, problem.q, problem.heads, config_.tile.heads,
+        .q_map = encode_run_map(dtype_, head_dim_, queries, problem.heads, config_.tile.heads,
                                 config_.tile.tokens),
         .problem = problem,
         .span = config_.span,
@@ -116,6 +120,7 @@ StagePtr make_hopper_stage(CudaDevice& device, const AttentionSpec& spec,
       .set("kStagedOutput", config.staged_output)
       .set("kKeepReference", config.keep_reference)
       .set("kDescends", config.descends)
+      .set("kPrefixWorks", config.prefix_works)
       .set("kRotateQueries", config.rotate_queries)
       .set("kRotatedAtOnce", config.rotated_at_once)
       .set("kSplit", config.most_splits > 1)

@@ -23,7 +23,8 @@ using StagePtr = std::unique_ptr<const AttentionStage>;
 /// `value_offset` is as in source_of().
 StagePtr make_pool_table_stage(CudaDevice& device, const AttentionSpec& spec,
                                std::int64_t value_offset);
-StagePtr make_bias_pairs_stage(CudaDevice& device, const AttentionSpec& spec);
+StagePtr make_bias_pairs_stage(CudaDevice& device, const AttentionSpec& spec, BiasForm form,
+                               int interleaved_heads);
 StagePtr make_tree_stage(CudaDevice& device, const AttentionSpec& spec);
 StagePtr make_rotate_stage(CudaDevice& device, const AttentionSpec& spec, int tensors);
 StagePtr make_mask_stage(CudaDevice& device, const AttentionSpec& spec,
@@ -37,6 +38,8 @@ StagePtr make_hopper_stage(CudaDevice& device, const AttentionSpec& spec,
 
 StagePtr make_wide_prefill_stage(CudaDevice& device, const AttentionSpec& spec,
                                  const WidePrefillConfig& config, Constants constants);
+StagePtr make_prefix_plan_stage(CudaDevice& device, const AttentionSpec& spec,
+                                const PrefixConfig& config, Constants constants);
 StagePtr make_prefix_stage(CudaDevice& device, const AttentionSpec& spec,
                            const PrefixConfig& config, Constants constants);
 

@@ -10,17 +10,19 @@ namespace treadle::backend::cuda {
 extern "C" __global__ void __launch_bounds__(BiasPairsParams::kThreads)
     attention_bias_pairs(const __grid_constant__ BiasPairsParams params) {
   const int64_t pair = int64_t{blockIdx.x} * BiasPairsParams::kThreads + threadIdx.x;
-  const int64_t head = pair / params.entries;
+  const int64_t place = pair / params.interleaved_heads;
+  const int64_t head =
+      place / params.entries * params.interleaved_heads + pair % params.interleaved_heads;
   const auto value_at = [&](int64_t entry) {
     const int64_t column =
         min(max(entry - BiasPairsParams::kPadding, int64_t{0}), int64_t{2} * params.radius);
-    return to_float(
-        static_cast<const Config::BiasElement*>(params.table)[head * params.table_stride + column]);
+    return params.factor * to_float(static_cast<const Config::BiasElement*>(
+                               params.table)[head * params.table_stride + column]);
   };
   allow_next_kernel();
   wait_for_previous_kernel();
   if (head < params.heads) {
-    const int64_t entry = pair % params.entries;
+    const int64_t entry = place % params.entries;
     reinterpret_cast<float2*>(params.pairs)[pair] = {value_at(entry), value_at(entry + 1)};
   }
 }

@@ -29,9 +29,10 @@ struct alignas(16) Shared {
 static_assert(sizeof(Shared) <= kLayout.bytes(0));
 
 __device__ __forceinline__ void store_result(const AttentionProblem& problem, const Work& work,
-                                             int row, int column, const Partial& result) {
+                                             int row, int column, float sink,
+                                             const Partial& result) {
   finish_row(problem, work.sequence().index, work.sequence().q_start + work.token(problem, row),
-             work.head(problem, row), column, result);
+             work.head(problem, row), column, sink, result);
 }
 
 __device__ __forceinline__ void start_queries(const AttentionProblem& problem, const Work& work,
@@ -93,10 +94,11 @@ __device__ __forceinline__ void merge(const DecodeAttentionParams& params, const
   for (int item = threadIdx.x; item < work.rows * kQuads; item += kThreads) {
     const int row = item / kQuads;
     const int column = item % kQuads * 4;
+    const float sink = sink_of(problem, work.head(problem, row));
     const Partial merged = merge_partials<false, kWarps>(
         warp_rows + row * kPartialWidth, params.partial_rows * kPartialWidth, kWarps, column);
     if (split.count == 1) {
-      store_result(problem, work, row, column, merged);
+      store_result(problem, work, row, column, sink, merged);
     } else {
       merged.store(results.row(split.index, row), column);
     }
@@ -115,8 +117,9 @@ __device__ __forceinline__ void merge(const DecodeAttentionParams& params, const
     for (int item = threadIdx.x; item < work.rows * kQuads; item += kThreads) {
       const int row = item / kQuads;
       const int column = item % kQuads * 4;
+      const float sink = sink_of(problem, work.head(problem, row));
       store_result(
-          problem, work, row, column,
+          problem, work, row, column, sink,
           merge_partials<true, 16>(results.row(0, row), results.stride(), split.count, column));
     }
   }
@@ -128,9 +131,8 @@ __device__ __forceinline__ void merge(const DecodeAttentionParams& params, const
 /// previous kernel still runs, and afterwards only checks that the lengths have stayed the same.
 __device__ __forceinline__ Work begin(const DecodeAttentionParams& params, Shared& shared,
                                       Schedule& schedule, KvRing& ring) {
-  // The table of a list's pools, and the shared prefixes, are earlier kernels' output.
-  if (Config::kStartsEarly && !Config::kPoolList && !Config::kSharedPrefixes &&
-      params.problem.batch <= kThreads) {
+  // The table of a list's pools is an earlier kernel's output.
+  if (Config::kStartsEarly && !Config::kPoolList && params.problem.batch <= kThreads) {
     schedule.make<true>(params, shared.scratch);
     const Work work(params, schedule, schedule.first);
     if constexpr (Config::kBulkCopies) {

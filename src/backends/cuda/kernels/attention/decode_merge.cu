@@ -38,6 +38,9 @@ extern "C" __global__ void __launch_bounds__(DecodeMergeShape::kThreads)
     return;
   }
 
+  const int head = group / params.row_tiles * problem.heads_per_kv_head.value +
+                   row_of_kv_head % problem.heads_per_kv_head;
+  const float sink = sink_of(problem, head);
   const SplitResults results(params, found.first_partition, group);
   if (column < kValueDim) {
     shares[share][quad] =
@@ -46,9 +49,7 @@ extern "C" __global__ void __launch_bounds__(DecodeMergeShape::kThreads)
   }
   __syncthreads();
   if (share == 0 && column < kValueDim) {
-    const int head = group / params.row_tiles * problem.heads_per_kv_head.value +
-                     row_of_kv_head % problem.heads_per_kv_head;
-    finish_row(problem, sequence, found.q_start + token, head, column,
+    finish_row(problem, sequence, found.q_start + token, head, column, sink,
                Partial::merge<kShares>([&](int index) { return shares[index][quad]; }));
   }
 }

@@ -14,6 +14,15 @@ namespace treadle::backend::cuda {
 constexpr int kWarps = Config::kWarps;
 constexpr int kThreads = kWarps * kWarpSize;
 
+/// The leading keys that the prefix kernel attends to. If kEarly, it may be any count.
+template <bool kEarly>
+__device__ __forceinline__ int shared_keys_of(const AttentionProblem& problem, int index) {
+  if (!Config::kSharedPrefixes || index >= problem.batch) {
+    return 0;
+  }
+  return load_index<kEarly>(&problem.prefixes[index].keys) & kLongestSequence;
+}
+
 /// A sequence, and where it lies on the line.
 struct Place {
   Sequence sequence;
@@ -23,12 +32,12 @@ struct Place {
 
   Place() = default;
   __device__ __forceinline__ Place(const AttentionProblem& problem, const Sequence& sequence,
-                                   int64_t start)
+                                   int shared_keys, int64_t start)
       : sequence(sequence), start(start) {
     KeyRange keys = sequence.visible_keys(problem, 0, sequence.q_len - 1);
     const bool is_decoded = sequence.q_len > 0 && sequence.q_len <= problem.decode_q_len;
-    if (Config::kSharedPrefixes && is_decoded) {
-      keys.begin = problem.prefixes[sequence.index].keys;
+    if (Config::kSharedPrefixes) {
+      keys.begin = shared_keys;
     }
     first_run = static_cast<unsigned>(keys.begin) / Config::kRunKeys;
     runs = is_decoded ? max(divide_up(max(keys.end, 0), Config::kRunKeys) - first_run, 1) : 0;
@@ -42,7 +51,9 @@ struct Place {
   /// The one after it in the batch.
   template <bool kEarly = false>
   __device__ __forceinline__ Place next(const DecodeAttentionParams& params) const {
-    return {params.problem, read_sequence<kEarly>(params.problem, sequence.index + 1), end(params)};
+    const int shared_keys = shared_keys_of<kEarly>(params.problem, sequence.index + 1);
+    return {params.problem, read_sequence<kEarly>(params.problem, sequence.index + 1), shared_keys,
+            end(params)};
   }
 };
 
@@ -73,8 +84,9 @@ class Schedule {
                                        ScheduleScratch& scratch) {
     // Each thread looks after this many neighbouring sequences.
     const int each = divide_up(params.problem.batch, kThreads);
+    my_shared_keys_ = shared_keys_of<kEarly>(params.problem, threadIdx.x * each);
     my_first_ = read_sequence<kEarly>(params.problem, threadIdx.x * each);
-    Place place(params.problem, my_first_, 0);
+    Place place(params.problem, my_first_, my_shared_keys_, 0);
     place.start = measure_line<kEarly>(params, scratch, place, each);
 
 #pragma unroll 1
@@ -95,7 +107,9 @@ class Schedule {
   /// Whether a schedule that was made early, for at most kThreads sequences, would now be the same.
   /// The whole block calls it.
   __device__ __forceinline__ bool still_holds(const AttentionProblem& problem) const {
-    return __syncthreads_and(read_sequence(problem, threadIdx.x) == my_first_) != 0;
+    const bool shares_as_many = shared_keys_of<false>(problem, threadIdx.x) == my_shared_keys_;
+    return __syncthreads_and(read_sequence(problem, threadIdx.x) == my_first_ && shares_as_many) !=
+           0;
   }
 
   /// The partition's next sequence, which does not exist after its last.
@@ -195,6 +209,7 @@ class Schedule {
   }
 
   Sequence my_first_;
+  int my_shared_keys_;
   int64_t length_;
   int64_t begin_;
   int64_t end_;

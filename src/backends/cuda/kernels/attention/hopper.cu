@@ -5,7 +5,8 @@
 // (attention/hopper_loader.cuh) into the rings of attention/hopper_shared.cuh. Spare warps rotate
 // for the encoder (attention/hopper_rotator.cuh), and few tiles are split
 // (attention/hopper_splits.cuh). The math warps load an additive mask themselves
-// (attention/hopper_bias.cuh).
+// (attention/hopper_bias.cuh), and a relative bias too (attention/hopper_seeds.cuh). The kernel
+// also serves for decode's shared prefixes (attention/hopper_prefix.cuh).
 //
 // A math warpgroup's step starts two products, the scores of the next block and the weighted values
 // of the last, and then computes the next block's softmax. The warpgroups take turns at starting
@@ -17,6 +18,7 @@
 // With kInvariant a block's weighted values have accumulators of their own (attention/softmax.cuh).
 #include "attention/hopper_bias.cuh"
 #include "attention/hopper_loader.cuh"
+#include "attention/hopper_seeds.cuh"
 #include "attention/output.cuh"
 
 namespace treadle::backend::cuda {
@@ -38,9 +40,10 @@ class MathWarpgroup {
     if (warpgroup_ == kMathWarpgroups - 1) {
       pass_turn();
     }
+    const bool is_seeded = seed_scores();
     wait_for_keys();
     wait_for_turn();
-    start_scores();
+    start_scores(is_seeded);
     pass_turn();
     wgmma_wait<0>();
     finish_scores();
@@ -95,9 +98,10 @@ class MathWarpgroup {
   /// Returns that last block.
   __device__ __forceinline__ Block multiply() {
     const Block weighed = scored_;
+    const bool is_seeded = seed_scores();
     wait_for_keys();
     wait_for_turn();
-    start_scores();
+    start_scores(is_seeded);
     start_values(weighed);
     pass_turn();
     wgmma_wait<1>();
@@ -131,8 +135,9 @@ class MathWarpgroup {
       if (softmax_.try_update(weights_, scores_, shifts_, params_.problem.scale)) {
         return;
       }
-      // The weights are now computed twice, and scores that caused that tend to do so again.
-      way_ = Way::exact_after_miss;
+      // The weights are now computed twice, and scores that caused that tend to do so again. But
+      // with kWraps they rise only until the blocks reach this warp's own diagonal.
+      way_ = kWraps ? Way::exact : Way::exact_after_miss;
     }
     if (!(kOverlapsExactSteps && is_exact)) {
       weigh_exactly();
@@ -179,8 +184,12 @@ class MathWarpgroup {
       span_start_ = next_.position;
     }
     next_ = {span_start_, notice.frees_keys()};
-    masks_ = masks_of_rows<!Config::kStagedOutput>(params_.problem, notice.tile, tile_shape(),
-                                                   first_row_);
+    masks_ = Config::kPrefixWorks ? masks_of_prefix(params_.problem, notice.tile, first_row_)
+                                  : masks_of_rows<!Config::kStagedOutput>(
+                                        params_.problem, notice.tile, tile_shape(), first_row_);
+    if constexpr (kSeededBias) {
+      seeds_.begin_tile(params_.problem, notice.tile);
+    }
     fetch_mask();
     return true;
   }
@@ -189,9 +198,13 @@ class MathWarpgroup {
   __device__ __forceinline__ void fetch_mask() {
     masks_.fetch(params_.problem, first_key_);
     if constexpr (kStagedBias) {
-      const TileNotice& notice = shared_.notices[(notices_read_ - 1) % Shared::kNotices];
-      bias_.start(params_.bias_map, notice.tile, first_row_, first_key_);
+      bias_.start(params_.bias_map, current_tile().tile, first_row_, first_key_);
     }
+  }
+
+  /// Likewise. Returns whether the product is to be added to what the scores now hold.
+  __device__ __forceinline__ bool seed_scores() {
+    return kSeededBias && seeds_.seed(scores_, params_.problem, first_row_, first_key_);
   }
 
   __device__ __forceinline__ void wait_for_keys() const {
@@ -201,15 +214,18 @@ class MathWarpgroup {
     }
   }
 
-  __device__ __forceinline__ void start_scores() {
+  __device__ __forceinline__ void start_scores(bool is_seeded) {
     const MatrixDescriptor queries = k_major_descriptor(shared_.queries.buffer(query_position_) +
                                                         64 * warpgroup_ * kPanelRowBytes);
     const MatrixDescriptor keys = k_major_descriptor(shared_.keys.buffer(next_.position));
+    if constexpr (kSeededBias) {
+      fence_registers(scores_);
+    }
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kDepthSteps; ++step) {
       wgmma<Element>(scores_, queries.advanced(QueryRing::offset(0, 2 * step)),
-                     keys.advanced(KeyRing::offset(0, 2 * step)), step > 0);
+                     keys.advanced(KeyRing::offset(0, 2 * step)), step > 0 || is_seeded);
     }
     wgmma_commit();
   }
@@ -230,8 +246,10 @@ class MathWarpgroup {
     if constexpr (kStagedBias) {
       bias_.add_to(scores_);
     }
-    shifts_ = masks_.apply_but_for_shifts(scores_, params_.problem, first_key_);
-    first_key_ += kKeyStep;
+    shifts_ =
+        masks_.apply_but_for_shifts(scores_, params_.problem, first_key_,
+                                    kSeededBias ? seeds_.shifts(params_.problem) : RowShifts{});
+    first_key_ = current_tile().key_after(first_key_);
     if (blocks_left_ > 0) {
       fetch_mask();
     }
@@ -286,6 +304,10 @@ class MathWarpgroup {
     }
   }
 
+  __device__ __forceinline__ const TileNotice& current_tile() const {
+    return shared_.notices[(notices_read_ - 1) % Shared::kNotices];
+  }
+
   /// The one before the last notice read.
   __device__ __forceinline__ const TileNotice& finished_tile() const {
     return shared_.notices[(notices_read_ - 2) % Shared::kNotices];
@@ -319,7 +341,9 @@ class MathWarpgroup {
 
   __device__ __forceinline__ void store_tile(const OnlineSoftmax& softmax) {
     const TileNotice& notice = finished_tile();
-    if constexpr (Config::kStagedOutput) {
+    if constexpr (Config::kPrefixWorks) {
+      store_prefix(params_.problem, notice, first_row_, output_, softmax);
+    } else if constexpr (Config::kStagedOutput) {
       store_through_staging(notice, softmax);
     } else {
       store_rows(params_.problem, notice.tile, tile_shape(), first_row_, output_, softmax,
@@ -395,6 +419,7 @@ class MathWarpgroup {
   RowShifts shifts_;
   float sinks_[2] = {};
   BiasBuffer bias_;
+  BiasSeeds seeds_;
   OnlineSoftmax softmax_;
   float scores_[kKeys / 2];
   unsigned weights_[kKeys / 16][4];

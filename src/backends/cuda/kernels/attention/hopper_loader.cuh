@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/gather.cuh"
+#include "attention/hopper_prefix.cuh"
 #include "attention/hopper_rotator.cuh"
 
 namespace treadle::backend::cuda {
@@ -20,7 +21,7 @@ class BlockLoader {
     int first_key = notice.first_key;
     start_page_loads(notice.tile, first_key);
 #pragma unroll 1
-    for (int block = 0; block < blocks; ++block, first_key += kKeyStep) {
+    for (int block = 0; block < blocks; ++block) {
       if (block == max(blocks - 2, 0)) {
         nearly_done();
       }
@@ -30,14 +31,17 @@ class BlockLoader {
       } else {
         copy_block(notice, first_key);
       }
-      start_page_loads(notice.tile,
-                       Config::kDescends ? max(first_key - kKeys, 0) : first_key + kKeys);
+      first_key = notice.key_after(first_key);
+      start_page_loads(notice.tile, Config::kDescends ? max(first_key, 0) : first_key);
       position_.advance();
     }
   }
 
  private:
   static constexpr bool kValues = Row::kIsValues;
+  /// All who read a prefix's keys do so at once, and its partial rows should stay in L2.
+  static constexpr CacheHint kHint =
+      Config::kPrefixWorks ? CacheHint::evict_first : CacheHint::normal;
   /// When gathering, the keys of a block that one warp copies.
   static constexpr int kWarpKeys = kKeys / kWarpsPerOperand;
 
@@ -101,7 +105,7 @@ class BlockLoader {
       const MappedTensor source(kValues ? params_.v_map : params_.k_map, problem, tile.sequence,
                                 kValues);
       run.load<Row::kPanels>(buffer() + row * kPanelRowBytes, KeyRing::kPanelBytes, source, landed,
-                             CacheHint::normal, tile.kv_head, token);
+                             kHint, tile.kv_head, token);
     }
   }
 
@@ -143,8 +147,7 @@ class Announcer {
     if (lane_index() == 0) {
       const int lowest_key = tile.keys.begin / kKeys * kKeys;
       const int blocks = max(divide_up(tile.keys.end - lowest_key, kKeys), 1);
-      const int first_key = lowest_key + (Config::kDescends ? (blocks - 1) * kKeys : 0);
-      notice = {tile, split, first_key, blocks, 0, begins_span, ends_span};
+      notice = {tile, split, TileNotice::first_key_of(tile), blocks, 0, begins_span, ends_span};
       barrier_arrive_expect(landed, QueryRow::kPanels * kTileTokens * kTileHeads * kPanelRowBytes);
       TokenRun::of_queries(tile.sequence)
           .load<QueryRow::kPanels>(shared_.queries.buffer(position_), QueryRing::kPanelBytes,
@@ -211,6 +214,25 @@ __device__ __forceinline__ void schedule_and_load_keys(const HopperAttentionPara
   announcer.announce_end();
 }
 
+/// The same with kPrefixWorks. Those are of about one length, so the blocks take turns.
+__device__ __forceinline__ void schedule_and_load_prefixes(const HopperAttentionParams& params,
+                                                           Shared& shared) {
+  const AttentionProblem& problem = params.problem;
+  BlockLoader<KeyRow> loader(params, shared);
+  Announcer announcer(params, shared);
+  prefetch_sequences(problem);
+#pragma unroll 1
+  for (unsigned index = blockIdx.x;; index += gridDim.x) {
+    const PrefixWork work = problem.prefix_works[index / problem.kv_heads];
+    if (work.sequences == 0) {
+      break;
+    }
+    const Tile tile = tile_of_work(problem, work, index % problem.kv_heads);
+    loader.load_tile(announcer.announce(tile, {work.first_slot, work.splits}, true, true), [] {});
+  }
+  announcer.announce_end();
+}
+
 /// The other loader warps.
 template <typename Row>
 __device__ __forceinline__ void follow_and_load(const HopperAttentionParams& params,
@@ -234,7 +256,9 @@ __device__ __forceinline__ void follow_and_load(const HopperAttentionParams& par
 
 __device__ __forceinline__ void run_loader_warp(const HopperAttentionParams& params, Shared& shared,
                                                 int warp) {
-  if (warp == 0) {
+  if (warp == 0 && Config::kPrefixWorks) {
+    schedule_and_load_prefixes(params, shared);
+  } else if (warp == 0) {
     schedule_and_load_keys(params, shared);
   } else if (warp == 1 || (Config::kGather && warp == 3)) {
     follow_and_load<ValueRow>(params, shared);

@@ -17,11 +17,9 @@ constexpr int kTileRows = 64 * kMathWarpgroups;
 constexpr int kTileHeads = Config::kTileHeads;
 constexpr int kTileTokens = kTileRows / kTileHeads;
 
-/// Under causal ALiBi scores fall with distance. So the blocks of keys then go from last to first,
-/// which lets the softmax keep its first reference.
-constexpr int kKeyStep = Config::kDescends ? -kKeys : kKeys;
-
+constexpr bool kWraps = Config::kDescends && Config::kAlibiAhead;
 constexpr bool kStagedBias = kMaskForm == MaskForm::staged;
+constexpr bool kSeededBias = kBiasForm == BiasForm::seeds;
 constexpr HopperLayout kLayout{.row_bytes = kRowBytes,
                                .query_rows = kTileRows,
                                .keys = kKeys,
@@ -43,7 +41,7 @@ static_assert(!((Config::kSplit || Config::kDescends) && Config::kRotateKeys));
 /// A tile, as the scheduling warp announces it.
 struct TileNotice {
   Tile tile;
-  Split split;
+  Split split;    ///< With kPrefixWorks: the work's first slot, and its splits.
   int first_key;  ///< Of the block that goes first: a multiple of kKeys.
   int blocks;     ///< At least 1, even with no keys; 0 announces the end.
   int poisoned;   ///< A loader sets it on meeting a bad page, before it hands over that block.
@@ -51,6 +49,24 @@ struct TileNotice {
   /// span: the first brings all the keys and values into the rings, and the last frees them.
   bool begins_span;
   bool ends_span;
+
+  /// Under ALiBi scores fall with distance. So with kDescends the blocks go from the diagonal down,
+  /// which lets the softmax keep its first reference. With kWraps the later ones follow, from the
+  /// last down.
+  static __device__ __forceinline__ int first_key_of(const Tile& tile) {
+    const Sequence& sequence = tile.sequence;
+    const int diagonal = tile.first_token + kTileTokens - 1 + sequence.kv_len - sequence.q_len;
+    const int last = kWraps ? min(diagonal, tile.keys.end - 1) : tile.keys.end - 1;
+    return (Config::kDescends ? max(last, tile.keys.begin) : tile.keys.begin) / kKeys * kKeys;
+  }
+
+  /// The first key of the next block.
+  __device__ __forceinline__ int key_after(int key) const {
+    if (kWraps && key <= tile.keys.begin) {
+      return (tile.keys.end - 1) / kKeys * kKeys;
+    }
+    return Config::kDescends ? key - kKeys : key + kKeys;
+  }
 
   __device__ __forceinline__ bool loads_keys() const { return !Config::kRotateKeys || begins_span; }
   __device__ __forceinline__ bool frees_keys() const { return !Config::kRotateKeys || ends_span; }

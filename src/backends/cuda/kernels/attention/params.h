@@ -58,6 +58,14 @@ enum class MaskForm {
   staged,  ///< An additive one, through shared memory (attention/hopper_bias.cuh).
 };
 
+/// How an attention kernel gets its relative bias.
+enum class BiasForm {
+  none,
+  direct,  ///< As the caller gave it.
+  pairs,   ///< From attention/bias_pairs.cu.
+  seeds,   ///< Likewise, but over the scale and for a tile's heads (attention/hopper_seeds.cuh).
+};
+
 /// A row of a tree mask, as attention/tree.cu leaves it.
 struct TreeRow {
   static constexpr int kMostRows = 64;
@@ -70,6 +78,16 @@ struct SharedPrefix {
   int32_t keys;  ///< A multiple of kRunKeys; 0 if it shares none.
   int32_t first_slot;
   int32_t splits;  ///< Each has a slot of `prefix_partials`.
+};
+
+/// Some neighbouring sequences, and one split of the keys that they share.
+struct PrefixWork {
+  int32_t first_sequence;
+  int32_t sequences;  ///< 0 for the end of the works.
+  int32_t first_key;
+  int32_t end_key;
+  int32_t first_slot;
+  int32_t splits;  ///< The slots from one of the sequences to the next.
 };
 
 /// AttentionSpec, with addresses. A pointer is null for what a call does not have.
@@ -118,6 +136,7 @@ struct AttentionProblem {
   PoolScaleView v_scale;
   const SharedPrefix* prefixes;  ///< [batch].
   float* prefix_partials;        ///< [slot, head, partial_row_floats()].
+  const PrefixWork* prefix_works;
 };
 
 /// A prefill tile's rows are `tokens` queries times `heads` heads that share a K/V head, with the
@@ -219,16 +238,6 @@ struct DecodeAttentionParams {
   int32_t slots;
 };
 
-/// Some neighbouring sequences, and one split of the keys that they share.
-struct PrefixWork {
-  int32_t first_sequence;
-  int32_t sequences;  ///< 0 for no work.
-  int32_t first_key;
-  int32_t end_key;
-  int32_t first_slot;
-  int32_t splits;  ///< The slots from one of the sequences to the next.
-};
-
 struct PrefixParams {
   static constexpr int kLargestBatch = 2048;
   static constexpr int kPlanThreads = 256;
@@ -237,7 +246,7 @@ struct PrefixParams {
   int32_t* common_keys;  ///< [batch]: those that each sequence shares with the one before.
   int32_t* arrivals;
   PrefixWork* works;
-  int32_t most_works;
+  int32_t work_places;     ///< Those after the last work mark the end.
   int32_t wanted_works;    ///< So many fill the GPU.
   int32_t most_sequences;  ///< In one work.
 };
@@ -248,10 +257,12 @@ struct BiasPairsParams {
   static constexpr int kPadding = 256;
   const void* table;
   int64_t table_stride;
-  float* pairs;  ///< [head, entry, 2].
+  float* pairs;  ///< [heads / interleaved_heads, entry, interleaved_heads, 2].
   int64_t entries;
   int32_t heads;
+  int32_t interleaved_heads;
   int32_t radius;
+  float factor;
 };
 
 struct TreeParams {

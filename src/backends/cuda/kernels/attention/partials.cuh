@@ -61,7 +61,12 @@ struct Partial {
   /// Once it covers all the keys: writes it to the output.
   __device__ __forceinline__ void finish(const AttentionProblem& problem, int sequence, int token,
                                          int head, int column) const {
-    const float factor = softmax.normalizer(problem, head);
+    finish(problem, sequence, token, head, column, sink_of(problem, head));
+  }
+
+  __device__ __forceinline__ void finish(const AttentionProblem& problem, int sequence, int token,
+                                         int head, int column, float sink) const {
+    const float factor = softmax.normalizer(problem, head, sink);
     const float sums[4] = {values.x, values.y, values.z, values.w};
     struct alignas(Config::kAligned ? 4 * sizeof(Element) : sizeof(Element)) Four {
       Element elements[4];
@@ -106,9 +111,10 @@ __device__ __forceinline__ Partial merge_partials(const float* row, int stride, 
 }
 
 /// Writes the result over all of a row's keys, given that over those that its sequence does not
-/// share. `token` counts from the start of the tensor.
+/// share. `token` counts from the start of the tensor. The caller loads the sink along with what it
+/// merges.
 __device__ __forceinline__ void finish_row(const AttentionProblem& problem, int sequence, int token,
-                                           int head, int column, Partial own) {
+                                           int head, int column, float sink, Partial own) {
   if constexpr (Config::kSharedPrefixes) {
     const SharedPrefix prefix = problem.prefixes[sequence];
     const Partial parts[2] = {
@@ -117,7 +123,7 @@ __device__ __forceinline__ void finish_row(const AttentionProblem& problem, int 
         own};
     own = Partial::merge<2>([&](int index) { return parts[index]; });
   }
-  own.finish(problem, sequence, token, head, column);
+  own.finish(problem, sequence, token, head, column, sink);
 }
 
 /// Leaves one half of a warp's fragments as columns of a partial row, from `first_column` on.

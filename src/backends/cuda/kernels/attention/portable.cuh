@@ -7,9 +7,6 @@
 #pragma once
 
 #include "attention/warp.cuh"
-#ifdef TREADLE_BY_WARPGROUP
-#include "attention/warpgroup.cuh"
-#endif
 
 namespace treadle::backend::cuda {
 
@@ -25,11 +22,7 @@ constexpr PortableLayout kLayout{kRowBytes, kWarps* kWarpRows, kKeys};
 /// Blocks of keys start at a multiple of this.
 constexpr int kKeyAlignment = kMaskForm == MaskForm::packed || Config::kInvariant ? kKeys : 16;
 
-#ifdef TREADLE_BY_WARPGROUP
-using Attention = WarpgroupAttention<kRowTiles, kKeys>;
-#else
 using Attention = WarpAttention<kRowTiles, kKeys>;
-#endif
 
 /// The whole block calls it. Lane r names the query of the warp's row r, or gives null.
 /// `masks_of(row_tile)` is asked once the first copies have started. Returns whether a page was
@@ -67,7 +60,6 @@ __device__ __forceinline__ bool attend_to_keys(const AttentionProblem& problem,
 #pragma unroll 1
   for (int first_key = first_block; first_key < wanted.end; first_key += kKeys) {
     wait_for_copies<0>();
-    Attention::publish_copies();
     __syncthreads();
     start_copy(value_rows, values, first_key);
 #pragma unroll
@@ -78,7 +70,6 @@ __device__ __forceinline__ bool attend_to_keys(const AttentionProblem& problem,
     attention.score(queries, keys);
 
     wait_for_copies<0>();
-    Attention::publish_copies();
     __syncthreads();
     if (first_key + kKeys < wanted.end) {
       start_copy(key_rows, keys, first_key + kKeys);

@@ -61,13 +61,12 @@ __device__ __forceinline__ void attend(const AttentionProblem& problem, const Pr
 }
 
 extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
-    attention_prefix(const __grid_constant__ PrefixParams params) {
-  const AttentionProblem& problem = params.problem;
+    attention_prefix(const __grid_constant__ AttentionProblem problem) {
   allow_next_kernel();
   wait_for_previous_kernel();
 #pragma unroll 1
-  for (int number = blockIdx.y; number < params.most_works; number += gridDim.y) {
-    const PrefixWork work = params.works[number];
+  for (int number = blockIdx.y;; number += gridDim.y) {
+    const PrefixWork work = problem.prefix_works[number];
     if (work.sequences == 0) {
       return;
     }

@@ -1,5 +1,5 @@
 // Finds the neighbouring sequences that begin with the same pages, and makes the works of
-// attention/prefix.cu.
+// attention/prefix.cu or hopper_prefix.cuh.
 //
 // Each block compares one sequence's row of the page table with the row before. The last to end
 // forms the groups, and cuts their shared keys into splits of about one length.
@@ -12,7 +12,7 @@ constexpr int kThreads = PrefixParams::kPlanThreads;
 constexpr int kShortestSplit = 128;
 constexpr int kMostSplits = 64;
 /// Splits begin at multiples of this, so that they are whole blocks of keys.
-constexpr int kCutKeys = 64;
+constexpr int kCutKeys = Config::kKeys;
 
 struct Group {
   int first_sequence;
@@ -141,7 +141,7 @@ __device__ __forceinline__ void write_group(const PrefixParams& params, const Gr
   }
   const int steps = divide_up(group.keys, kCutKeys);
   const auto cut = [&](int split) {
-    return min(steps * split / group.splits * kCutKeys, group.keys);
+    return min(static_cast<int>(int64_t{steps} * split / group.splits) * kCutKeys, group.keys);
   };
   for (int split = lane_index(); split < group.splits; split += kWarpSize) {
     params.works[group.first_work + split] = {
@@ -180,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
        number += kThreads / kWarpSize) {
     write_group(params, plan.groups[number]);
   }
-  for (int work = plan.work_count + threadIdx.x; work < params.most_works; work += kThreads) {
+  for (int work = plan.work_count + threadIdx.x; work < params.work_places; work += kThreads) {
     params.works[work] = {};
   }
 }

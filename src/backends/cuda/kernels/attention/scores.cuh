@@ -64,7 +64,7 @@ __device__ __forceinline__ void scale_and_cap(float (&scores)[kValues],
 }
 
 /// Shifts round differently, and whether a row has one depends on the warp's other rows.
-constexpr bool kHasShifts = (Config::kAlibi || Config::kRelativeBias) && !Config::kInvariant;
+constexpr bool kHasShifts = (Config::kAlibi || kBiasForm != BiasForm::none) && !Config::kInvariant;
 
 /// What is still to be added to a thread's scores in each of its two rows.
 struct RowShifts {
@@ -88,10 +88,18 @@ struct RowShifts {
   }
 };
 
+/// Where a row of kKeys keys that begins at `distance` begins in attention/bias_pairs.cu's table.
+template <int kKeys>
+__device__ __forceinline__ int first_pair(int distance, int radius) {
+  static_assert(kKeys <= BiasPairsParams::kPadding);
+  return max(min(distance, radius), -radius - kKeys);
+}
+
 /// ALiBi and the relative bias of a thread's two rows. Both go by a key's position less the row's.
 class RowBiases {
  public:
-  static constexpr bool kAny = Config::kAlibi || Config::kRelativeBias;
+  static constexpr bool kRelative = kBiasForm == BiasForm::direct || kBiasForm == BiasForm::pairs;
+  static constexpr bool kAny = Config::kAlibi || kRelative;
 
   __device__ __forceinline__ void set(int half, const AttentionProblem& problem, int sequence,
                                       int position, int head) {
@@ -100,7 +108,7 @@ class RowBiases {
     if constexpr (Config::kAlibi) {
       slopes_[half] = -problem.alibi_slopes[sequence * problem.alibi_stride + head] * unit(problem);
     }
-    if constexpr (Config::kRelativeBias && kHasShifts) {
+    if constexpr (kRelative && kHasShifts) {
       earliest_[half] = entry(problem, half, -problem.relative_radius);
     }
   }
@@ -111,18 +119,19 @@ class RowBiases {
   __device__ __forceinline__ void add(float (&scores)[kValues], const AttentionProblem& problem,
                                       int my_first_key, RowShifts& shifts) const {
     const int firsts[2] = {my_first_key - positions_[0], my_first_key - positions_[1]};
+    const int first = min(firsts[0], firsts[1]);
     const int last = max(firsts[0], firsts[1]) + column_of(kValues - 1);
     if constexpr (Config::kAlibi) {
-      add_alibi(scores, firsts, kHasShifts && __all_sync(kAllLanes, last <= 0), shifts);
+      add_alibi(scores, firsts, first, last, shifts);
     }
-    if constexpr (Config::kRelativeBias) {
+    if constexpr (kRelative) {
       const int radius = problem.relative_radius;
       if (kHasShifts && __all_sync(kAllLanes, last <= -radius)) {
         shifts.add(earliest_[0] * unit(problem), earliest_[1] * unit(problem));
-      } else if (kHasShifts && __all_sync(kAllLanes, min(firsts[0], firsts[1]) >= radius)) {
+      } else if (kHasShifts && __all_sync(kAllLanes, first >= radius)) {
         shifts.add(entry(problem, 0, radius) * unit(problem),
                    entry(problem, 1, radius) * unit(problem));
-      } else if constexpr (Config::kBiasPairs) {
+      } else if constexpr (kBiasForm == BiasForm::pairs) {
         add_pairs(scores, problem, firsts);
       } else {
 #pragma unroll
@@ -142,7 +151,7 @@ class RowBiases {
     if constexpr (Config::kAlibi) {
       bias = slopes_[half] * fabsf(static_cast<float>(distance));
     }
-    if constexpr (Config::kRelativeBias) {
+    if constexpr (kRelative) {
       bias = fmaf(entry(problem, half, distance), unit(problem), bias);
     }
     return bias;
@@ -156,16 +165,22 @@ class RowBiases {
 
   template <int kValues>
   __device__ __forceinline__ void add_alibi(float (&scores)[kValues], const int (&firsts)[2],
-                                            bool are_all_earlier, RowShifts& shifts) const {
+                                            int first, int last, RowShifts& shifts) const {
     const float distances[2] = {static_cast<float>(firsts[0]), static_cast<float>(firsts[1])};
-    if (are_all_earlier) {
+    if (kHasShifts && __all_sync(kAllLanes, last <= 0)) {
       // Counting from the nearest key keeps the largest weights' terms small.
       constexpr int kLast = column_of(kValues - 1);
 #pragma unroll
       for (int i = 0; i < kValues; ++i) {
         scores[i] = fmaf(slopes_[half_of(i)], kLast - column_of(i), scores[i]);
       }
-      shifts = {-slopes_[0] * (distances[0] + kLast), -slopes_[1] * (distances[1] + kLast)};
+      shifts.add(-slopes_[0] * (distances[0] + kLast), -slopes_[1] * (distances[1] + kLast));
+    } else if (kHasShifts && Config::kAlibiAhead && __all_sync(kAllLanes, first >= 0)) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        scores[i] = fmaf(slopes_[half_of(i)], column_of(i), scores[i]);
+      }
+      shifts.add(slopes_[0] * distances[0], slopes_[1] * distances[1]);
     } else {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) {
@@ -175,30 +190,30 @@ class RowBiases {
     }
   }
 
-  /// The entry for a distance of 0. With kBiasPairs the table is attention/bias_pairs.cu's.
+  /// The entry for a distance of 0.
   template <typename Entry>
   __device__ __forceinline__ const Entry* middle(const AttentionProblem& problem, int half) const {
+    constexpr int kPadding = kBiasForm == BiasForm::pairs ? BiasPairsParams::kPadding : 0;
     return static_cast<const Entry*>(problem.relative_bias) +
-           (heads_[half] * problem.relative_bias_stride + problem.relative_radius);
+           (heads_[half] * problem.relative_bias_stride + kPadding + problem.relative_radius);
   }
 
   __device__ __forceinline__ float entry(const AttentionProblem& problem, int half,
                                          int distance) const {
     const int nearest = max(min(distance, problem.relative_radius), -problem.relative_radius);
-    return Config::kBiasPairs ? middle<float2>(problem, half)[nearest].x
-                              : to_float(middle<Config::BiasElement>(problem, half)[nearest]);
+    return kBiasForm == BiasForm::pairs
+               ? middle<float2>(problem, half)[nearest].x
+               : to_float(middle<Config::BiasElement>(problem, half)[nearest]);
   }
 
   template <int kValues>
   __device__ __forceinline__ void add_pairs(float (&scores)[kValues],
                                             const AttentionProblem& problem,
                                             const int (&firsts)[2]) const {
-    static_assert(2 * kValues <= BiasPairsParams::kPadding);
-    const int radius = problem.relative_radius;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float2* const pairs =
-          middle<float2>(problem, half) + max(min(firsts[half], radius), -radius - 2 * kValues);
+      const float2* const pairs = middle<float2>(problem, half) +
+                                  first_pair<2 * kValues>(firsts[half], problem.relative_radius);
 #pragma unroll
       for (int i = 2 * half; i < kValues; i += 4) {
         const float2 pair = pairs[column_of(i)];
@@ -267,9 +282,9 @@ class RowMasks {
   template <int kValues>
   __device__ __forceinline__ RowShifts apply_but_for_shifts(float (&scores)[kValues],
                                                             const AttentionProblem& problem,
-                                                            int first_key) const {
+                                                            int first_key,
+                                                            RowShifts shifts = {}) const {
     const int my_first_key = first_key + lane_index() % 4 * 2;
-    RowShifts shifts;
     if (Config::kTree && __any_sync(kAllLanes, first_key + 2 * kValues > tree_start_)) {
       apply_tree(scores, problem, my_first_key);
     } else if constexpr (RowBiases::kAny) {

@@ -49,6 +49,7 @@ constexpr RowBytes kRowBytes{QueryRow::kBytes, KeyRow::kBytes, ValueRow::kBytes}
 
 constexpr MaskForm kMaskForm{Config::kMaskForm};
 using MaskElement = Config::MaskElement;
+constexpr BiasForm kBiasForm{Config::kBiasForm};
 
 __device__ __forceinline__ int lane_index() {
   return threadIdx.x % kWarpSize;

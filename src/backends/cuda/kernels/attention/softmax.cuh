@@ -21,6 +21,10 @@ struct Fold {
   }
 };
 
+__device__ __forceinline__ float sink_of(const AttentionProblem& problem, int head) {
+  return Config::kSinks ? problem.sinks[head] : 0.0F;
+}
+
 /// The softmax of one row over some of its keys: the weights are exponentials of scores less
 /// `reference`, and add up to `sum`. The reference is a scaled score near the largest,
 /// in base-2 units unless kScaleFirst.
@@ -51,7 +55,7 @@ struct RowSoftmax {
   /// Once it covers all the row's keys: what turns the weighted sum of stored values into the
   /// result. This is where the sink joins, and so it does once.
   __device__ __forceinline__ float normalizer(const AttentionProblem& problem, int head) const {
-    return normalizer(problem, head, Config::kSinks ? problem.sinks[head] : 0.0F);
+    return normalizer(problem, head, sink_of(problem, head));
   }
 
   __device__ __forceinline__ float normalizer(const AttentionProblem& problem, int head,

@@ -53,9 +53,6 @@ class WarpAttention {
     return queries;
   }
 
-  /// A barrier is enough for this class.
-  static __device__ __forceinline__ void publish_copies() {}
-
   /// Takes the queries into registers, each row times a power of two that makes it fit f16.
   __device__ __forceinline__ void hold_queries(Queries query_rows) {
     if constexpr (kHoldsQueries) {
